@@ -1,0 +1,1 @@
+"""Jails themselves. Nothing here imports pytest."""

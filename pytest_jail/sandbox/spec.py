@@ -1,0 +1,43 @@
+"""What a caller asks of a jail. Equal specs share one plan, so build a spec once and keep it."""
+
+from typing import NamedTuple
+
+from pytest_jail.settings import Settings
+
+
+class Filesystem(NamedTuple):
+    """A mount of ``type`` proc, sysfs, tmpfs, devpts, mqueue or cgroup, with options as mount(8) takes."""
+
+    type: str
+    target: str
+    options: tuple[str, ...] = ()
+
+
+class Layout(NamedTuple):
+    """An OCI bundle's own choice of special mounts, in place of the usual ones."""
+
+    filesystems: tuple[Filesystem, ...]
+    masked: tuple[str, ...] = ()
+    read_only: tuple[str, ...] = ()
+    read_only_root: bool = False
+
+
+class Spec(NamedTuple):
+    settings: Settings = Settings()
+    #: Host directories seen at their own paths. Writes to them land in the jail's layer.
+    writable: tuple[str, ...] = ()
+    #: Host directories or files seen read-only at their own paths.
+    readable: tuple[str, ...] = ()
+    #: Host directories or files that look empty, though they lie in something that is shown.
+    hidden: tuple[str, ...] = ()
+    #: Show the running Python's installation, and make it work under a foreign ``rootfs``.
+    python: bool = True
+    #: Directories in overlayfs's format, rooted at ``/``, laid over everything writable. Oldest first.
+    layers: tuple[str, ...] = ()
+    #: How many callers share the default memory limit.
+    sharers: int = 1
+    #: The jail will be paused or have its limits changed, so it needs every cgroup controller.
+    adjustable: bool = False
+    #: A delegated cgroup to create jails under, in place of the caller's own.
+    cgroup: str | None = None
+    layout: Layout | None = None
