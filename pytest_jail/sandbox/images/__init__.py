@@ -1,0 +1,31 @@
+"""Root filesystems from tarballs, OCI image layouts and ``docker save`` archives.
+
+Every start of a jail imports this module, so it imports the rest only when there is an image to read.
+"""
+
+import os
+
+from pytest_jail.errors import JailError
+
+
+class ImageError(JailError):
+    """An image is corrupt, too large or not for this machine, or could not be unpacked."""
+
+
+def holds_image(directory: str) -> bool:
+    """Whether a directory is an OCI layout or an extracted ``docker save`` archive, and not a root."""
+    if os.path.lexists(f"{directory}/oci-layout"):
+        return True
+    # An application's root may have a manifest.json too, but nothing named after a digest.
+    return os.path.lexists(f"{directory}/manifest.json") and any(
+        len(name.partition(".")[0]) == 64 for name in os.listdir(directory)
+    )
+
+
+def root_directory(path: str) -> str:
+    """The directory that holds the files of ``path``: itself, or else its place in the cache."""
+    if os.path.isdir(path) and not holds_image(path):
+        return path
+    from pytest_jail.sandbox.images.cache import cached_root
+
+    return cached_root(path)

@@ -1,0 +1,90 @@
+"""Rules and plumbing for trees of files that came from an image or a jail."""
+
+import contextlib
+import errno
+import os
+import stat
+from typing import NamedTuple
+
+#: Deeper or longer paths are refused, so that recursion, descriptors and memory stay bounded.
+DEEPEST = 256
+LONGEST = 3800
+#: In a layer's tar archive, an empty file with this before its name deletes the file of that name.
+WHITEOUT_PREFIX = ".wh."
+OPEN_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
+CREATE_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
+
+
+def too_deep(path: str) -> bool:
+    return path.strip("/").count("/") >= DEEPEST or len(os.fsencode(path)) > LONGEST
+
+
+def harmless_mode(mode: int) -> int:
+    """The permission bits of a full mode, less any that would let a program run as its owner."""
+    return stat.S_IMODE(mode) & (0o3777 if stat.S_ISDIR(mode) else 0o1777)
+
+
+def is_user_attribute(name: str) -> bool:
+    """Only these extended attributes travel. Others grant privileges or steer overlayfs."""
+    return name.startswith("user.") and not name.startswith("user.overlay.")
+
+
+class Attributes(NamedTuple):
+    #: With the file's type.
+    mode: int
+    #: None leaves the file to the caller.
+    owner: tuple[int, int] | None
+    mtime_ns: int
+    extended: tuple[tuple[str, bytes], ...] = ()
+
+    def apply(self, fd: int) -> None:
+        """Give an open file or directory these attributes, as far as the caller and the filesystem can."""
+        for name, value in self.extended:
+            try:
+                os.setxattr(fd, name, value)
+            except OSError as error:
+                if error.errno != errno.ENOTSUP:
+                    raise
+        if self.owner:
+            self._chown(fd)
+        os.chmod(fd, harmless_mode(self.mode))
+        os.utime(fd, ns=(self.mtime_ns, self.mtime_ns))
+
+    def apply_by_name(self, path: str, directory: int) -> None:
+        """The same for a symlink or FIFO that the caller has just made, neither of which can be opened."""
+        if self.owner:
+            self._chown(path, directory)
+        if not stat.S_ISLNK(self.mode):
+            os.chmod(path, harmless_mode(self.mode), dir_fd=directory)
+        os.utime(path, ns=(self.mtime_ns, self.mtime_ns), dir_fd=directory, follow_symlinks=False)
+
+    def _chown(self, file: int | str, directory: int | None = None) -> None:
+        assert self.owner
+        try:
+            os.chown(file, *self.owner, dir_fd=directory, follow_symlinks=directory is None)
+        except OSError as error:
+            # Root in a user namespace has only the ids that are mapped there.
+            if error.errno != errno.EINVAL:
+                raise
+
+
+def remove_tree(path: str, directory: int | None = None) -> None:
+    """Remove a tree that we made, whatever its modes. shutil.rmtree stops at a read-only directory."""
+    with contextlib.suppress(FileNotFoundError):
+        try:
+            os.unlink(path, dir_fd=directory)
+        except IsADirectoryError:
+            os.chmod(path, 0o700, dir_fd=directory)
+            fd = os.open(path, OPEN_DIRECTORY, dir_fd=directory)
+            try:
+                for name in os.listdir(fd):
+                    remove_tree(name, fd)
+            finally:
+                os.close(fd)
+            os.rmdir(path, dir_fd=directory)
+
+
+def write_at(fd: int, data: bytes, offset: int) -> None:
+    written = os.pwrite(fd, data, offset)
+    while written < len(data):
+        written += os.pwrite(fd, data[written:], offset + written)
