@@ -1,0 +1,229 @@
+"""The plugin that jails tests.
+
+It takes over hook calls above pluggy's dispatch. Whichever plugin drives the run, and however
+plugins are ordered, a jailed test's hooks pass through here, and so never run it outside.
+"""
+
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from pytest_jail.errors import JailError
+from pytest_jail.plugin import internals
+from pytest_jail.plugin.internals import Methods
+from pytest_jail.plugin.protocol import sharing
+from pytest_jail.plugin.protocol.attempt import Attempt
+from pytest_jail.plugin.protocol.inside import refuse_to_run
+from pytest_jail.plugin.protocol.run import Run
+from pytest_jail.plugin.protocol.tenant import Tenant, flush_terminal
+from pytest_jail.plugin.selection import settings_for
+
+__tracebackhide__ = True
+
+_TEMPORARY_PATHS = frozenset(("tmp_path_factory", "tmpdir_factory"))
+
+
+class _Forked(BaseException):
+    """Unwinds pytest's own copy of the setup hook, the rest of which is the jail's."""
+
+
+class JailedTests:
+    def __init__(self, config: pytest.Config) -> None:
+        internals.verify()
+        self._run = Run(config, internals.intercept_hooks(config, self._route))
+        self._run.handlers = {
+            "pytest_runtestloop": self._loop,
+            "pytest_runtest_protocol": self._protocol,
+            "pytest_runtest_setup": self._setup,
+            "pytest_runtest_call": self._call,
+            "pytest_runtest_teardown": self._teardown,
+            "pytest_runtest_makereport": self._make_report,
+            "pytest_exception_interact": self._interact,
+            "pytest_fixture_setup": self._set_up_fixture,
+            "pytest_timeout_set_timer": self._note_timer,
+        }
+        self._attempt: Attempt | None = None
+        #: A module's jail, between two of its tests.
+        self._waiting: Tenant | None = None
+        self._nextitem: pytest.Item | None = None
+        self._setups: dict[tuple[object, ...], Methods] = {}
+        self._unmute = contextlib.ExitStack()
+
+    def _route(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        run = self._run
+        return run.handlers.get(name, run.call)(name, methods, arguments, first)
+
+    def _loop(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        jailed = [item for item in arguments["session"].items if settings_for(item) is not None]
+        self._run.view.add_tests({item.path for item in jailed})
+        for item in jailed:
+            vars(item).setdefault("runtest", refuse_to_run)
+        return self._run.call(name, methods, arguments, first)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        self._end_attempt()
+        self._end_module()
+
+    def _end_attempt(self) -> None:
+        attempt, self._attempt = self._attempt, None
+        if attempt is not None:
+            self._waiting = attempt.close() or self._waiting
+
+    def _end_module(self) -> None:
+        tenant, self._waiting = self._waiting, None
+        if tenant is not None:
+            with contextlib.closing(tenant):
+                tenant.wind_up(interrupt=False)
+
+    def _attempt_at(self, item: object) -> Attempt | None:
+        return self._attempt if self._attempt and self._attempt.item is item else None
+
+    def _protocol(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        self._nextitem = arguments["nextitem"]
+        self._run.warning_filters = list(warnings.filters)
+        self._run.timers.timeout = None
+        try:
+            return self._run.call(name, methods, arguments, first)
+        finally:
+            self._end_attempt()
+
+    def _note_timer(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        self._run.timers.timeout = dict(arguments)
+        return self._run.call(name, methods, arguments, first)
+
+    def _set_up_fixture(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        run, request = self._run, arguments["request"]
+        if request.scope == "function":
+            return run.call(name, methods, arguments, first)
+        if _TEMPORARY_PATHS.intersection(request.fixturenames):
+            internals.base_temp(run.config, create=True)
+        threads = threading.enumerate()
+        try:
+            with run.files.opening(), run.view.temporary_files():
+                return run.call(name, methods, arguments, first)
+        finally:
+            run.fixture_threads += [thread for thread in threading.enumerate() if thread not in threads]
+
+    def _setup(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        run, item = self._run, arguments["item"]
+        self._end_attempt()
+        settings = settings_for(item)
+        if self._waiting and not sharing.can_join(self._waiting.first_item, item):
+            self._end_module()
+        if settings is None:
+            return run.call(name, methods, arguments, first)
+        flush_terminal()
+        tenant, self._waiting = self._waiting, None
+        self._attempt = attempt = Attempt(run, item, settings, self._nextitem, tenant)
+        # A module's jail runs the whole hook for each test after its first.
+        methods = self._around_the_fork(run.casting.roles(methods).outside if tenant else methods)
+        earlier_sections = len(internals.sections(item))
+        undo = internals.before_fixtures(item, self._enter, sharing.outside_scopes(settings))
+        with self._unmute:
+            call = pytest.CallInfo.from_call(
+                functools.partial(run.call, name, methods, arguments, first), "setup"
+            )
+        if attempt.inside:
+            attempt.inside.serve(call, self._nextitem, attempt.stays)
+        undo()
+        error = call.excinfo.value if call.excinfo else None
+        if isinstance(error, KeyboardInterrupt | pytest.exit.Exception):
+            raise error
+        if tenant:
+            try:
+                attempt.join(tenant)
+            except JailError as refusal:
+                attempt.refuse(refusal)
+        if attempt.transcript:
+            del internals.sections(item)[earlier_sections:]
+        elif error is not None:
+            raise error
+        attempt.replay("setup")
+        return []
+
+    def _around_the_fork(self, methods: Methods) -> Methods:
+        """Add a wrapper inside all others, and one outside the capture."""
+        key = tuple(methods)
+        if key not in self._setups:
+            changed = list(methods)
+            plain = sum(not (method.wrapper or method.hookwrapper) for method in methods)
+            if any(it.wrapper or it.hookwrapper for it in self._run.casting.roles(methods).echoes):
+                capture = [at for at, it in enumerate(methods) if it.plugin_name == "capturemanager"]
+                muting = internals.implementation(self._mute_the_rest, wrapper=True)
+                changed.insert(capture[0] + 1 if capture else plain, muting)
+            changed.insert(plain, internals.implementation(self._stop_at_the_fork, wrapper=True))
+            self._setups[key] = changed
+        return self._setups[key]
+
+    def _enter(self) -> None:
+        attempt = self._attempt
+        assert attempt is not None
+        if attempt.tenant is None:
+            try:
+                attempt.enter()
+            except JailError as error:
+                attempt.refuse(error)
+            if attempt.inside:
+                return
+        internals.disown_item(attempt.item)
+        raise _Forked
+
+    def _stop_at_the_fork(self) -> Generator[None, object, object]:
+        try:
+            result = yield
+            if self._attempt and not self._attempt.inside:
+                self._enter()
+        except _Forked:
+            return []
+        return result
+
+    def _mute_the_rest(self) -> Generator[None, object, object]:
+        """The wrappers that began before the fork end on both sides of it, and need be heard only once."""
+        try:
+            return (yield)
+        finally:
+            if self._attempt and self._attempt.transcript:
+                self._unmute.enter_context(self._run.casting.muted())
+
+    def _call(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        item = arguments["item"]
+        if settings_for(item) is None:
+            return self._run.call(name, methods, arguments, first)
+        attempt = self._attempt_at(item)
+        if attempt is None or attempt.transcript is None or attempt.called:
+            refuse_to_run()
+        attempt.called = True
+        self._run.casting.roles(methods)
+        attempt.replay("call")
+        return []
+
+    def _teardown(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        attempt = self._attempt_at(arguments["item"])
+        if attempt is None or attempt.transcript is None:
+            return self._run.call(name, methods, arguments, first)
+        attempt.wait_for("teardown")
+        if attempt.tenant:
+            attempt.tenant.streams.end_test()
+            if attempt.stays and arguments["nextitem"] is None:
+                attempt.stays = False
+                attempt.tenant.wind_up(interrupt=False)
+        self._run.call(name, self._run.casting.roles(methods).outside, arguments, first)
+        attempt.replay("teardown")
+        return []
+
+    def _make_report(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        if attempt := self._attempt_at(arguments["item"]):
+            return attempt.make_report(name, methods, arguments)
+        return self._run.call(name, methods, arguments, first)
+
+    def _interact(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        attempt = self._attempt_at(arguments["node"])
+        if attempt and attempt.stands_in(arguments["call"]):
+            methods = [it for it in self._run.casting.roles(methods).outside if it.plugin_name != "pdbinvoke"]
+        return self._run.call(name, methods, arguments, first)

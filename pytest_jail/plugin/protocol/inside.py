@@ -1,0 +1,277 @@
+"""The jail's side: finish the test's setup, run its call and teardown, and send the reports out.
+
+Each page that Python touches here is copied, so the path of a passing test does as little as it can.
+"""
+
+import contextlib
+import gc
+import posix
+import traceback
+import warnings
+from typing import Any, NoReturn
+
+import pytest
+
+from pytest_jail import errors
+from pytest_jail.plugin import internals, relays, standins
+from pytest_jail.plugin.checks import is_plain, may_cross
+from pytest_jail.plugin.coverage_data import CoverageSender
+from pytest_jail.plugin.internals import Methods
+from pytest_jail.plugin.protocol import console, hints
+from pytest_jail.plugin.protocol.link import Link
+from pytest_jail.plugin.protocol.run import Run
+from pytest_jail.plugin.streams import Streams
+
+__tracebackhide__ = True
+
+KILLS = {kind.__name__: kind for kind in errors.Killed.__subclasses__()}
+_STANDARD = frozenset(("outcome", "longrepr", "when", "sections", "duration", "start", "stop"))
+_IDENTITY = frozenset(("nodeid", "_id", "location", "keywords", "user_properties"))
+_exit = posix._exit
+
+
+def refuse_to_run() -> NoReturn:
+    """A jailed item's ``runtest``, everywhere but in its jail."""
+    raise errors.JailError("a plugin tried to run this jailed test outside its jail, past pytest's hooks")
+
+
+class Inside:
+    def __init__(self, run: Run, link: Link, streams: Streams, item: pytest.Item) -> None:
+        # pytest's garbage is not ours to finalize, and a collection would copy every page of the heap.
+        gc.freeze()
+        self._run = run
+        self._link = link
+        self._streams = streams
+        self._session = item.session
+        self._config = config = run.config
+        self._disowned = internals.disown_finalizers(item)
+        run.handlers = {
+            "pytest_runtest_protocol": self._protocol,
+            "pytest_runtest_setup": self._without_outsiders,
+            "pytest_runtest_call": self._without_outsiders,
+            "pytest_runtest_teardown": self._without_outsiders,
+            "pytest_runtest_makereport": self._without_outsiders,
+            "pytest_runtest_logreport": self._log_subtest,
+            "pytest_enter_pdb": self._enter_debugger,
+            "pytest_leave_pdb": self._leave_debugger,
+        }
+        streams.adopt(self._read_captured)
+        run.jailed_stdin.link = link
+        internals.replace_real_stdin(config, run.stdin)
+        relays.divert_logs(run.log_handlers, self._log)
+        relays.divert_cache(config, lambda request: link.ask("cache", request))
+        self._junit = internals.junit(config)
+        if self._junit:
+            self._earlier_properties, self._junit.global_properties = self._junit.global_properties, []
+        self._coverage = CoverageSender.start(lambda data: link.send("coverage", data))
+        self._begin(item)
+        run.timers.start(streams.live_stderr)
+
+    def _begin(self, item: pytest.Item) -> None:
+        if vars(item).get("runtest") is refuse_to_run:
+            del item.runtest
+        self._item = item
+        self._copies = 0
+        self._keywords = len(item.keywords)
+        self._marks = len(item.own_markers)
+        self._sections = len(internals.sections(item))
+        relays.divert_warnings(self._config, self._warn)
+
+    def serve(self, setup: pytest.CallInfo[None], nextitem: pytest.Item | None, stays: bool) -> NoReturn:
+        """Finish this test. While the jail ``stays``, go on to run the tests that pytest names."""
+        try:
+            self._nextitem, self._stays = nextitem, stays
+            self._finish_test(setup)
+            if stays:
+                self._run.timers.stop()
+                self._run.timers.timeout = None
+            while self._stays:
+                self._obey(*self._link.command())
+        except (KeyboardInterrupt, pytest.exit.Exception) as stop:
+            self._stop(stop)
+        except BaseException:
+            self._link.send("broken", traceback.format_exc())
+        finally:
+            _exit(0)
+
+    def _obey(
+        self, command: str, position: int = 0, following: int | None = None, stays: bool = False
+    ) -> None:
+        if command == "end":
+            self._stop(None)
+        items = self._session.items
+        self._nextitem, self._stays = None if following is None else items[following], stays
+        warnings.filters[:] = self._run.warning_filters  # type: ignore[index]
+        items[position].ihook.pytest_runtest_protocol(item=items[position], nextitem=self._nextitem)
+
+    def _protocol(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        def run_test(item: pytest.Item) -> bool:
+            self._begin(item)
+            internals.request_of(item)
+            self._finish_test(
+                pytest.CallInfo.from_call(lambda: item.ihook.pytest_runtest_setup(item=item), "setup")
+            )
+            return True
+
+        wrappers = [it for it in self._run.casting.roles(methods).inside if it.wrapper or it.hookwrapper]
+        return self._run.call(name, [internals.implementation(run_test), *wrappers], arguments, first)
+
+    def _finish_test(self, setup: pytest.CallInfo[None]) -> None:
+        item, hook = self._item, self._item.ihook
+        if self._report(setup) and not self._config.option.setuponly:
+            self._report(pytest.CallInfo.from_call(lambda: hook.pytest_runtest_call(item=item), "call"))
+        nextitem = self._nextitem
+        internals.tear_down_towards(self._session, nextitem if self._stays else None)
+        self._report(
+            pytest.CallInfo.from_call(
+                lambda: hook.pytest_runtest_teardown(item=item, nextitem=nextitem), "teardown"
+            )
+        )
+        if self._stays:
+            internals.end_request(item)
+
+    def _report(self, call: pytest.CallInfo[None]) -> bool:
+        """Make a phase's report and send it. Returns whether the phase passed."""
+        item, link = self._item, self._link
+        error = call.excinfo.value if call.excinfo else None
+        if not link.is_mine():
+            self._streams.flush()
+            _exit(_exit_status(error))
+        uses_pdb = getattr(self._config.option, "usepdb", False)
+        if isinstance(error, pytest.exit.Exception) or (
+            isinstance(error, KeyboardInterrupt) and not uses_pdb
+        ):
+            raise error
+        report: pytest.TestReport = item.ihook.pytest_runtest_makereport(item=item, call=call)
+        interactive = call.excinfo is not None and internals.is_interactive(call, report)
+        if interactive and uses_pdb:
+            # The report goes first, since quitting the debugger ends the run. The last one cannot.
+            vars(report)["_pdbshown"] = True
+            if call.when != "teardown":
+                self._send_phase(call, report)
+                item.ihook.pytest_exception_interact(node=item, call=call, report=report)
+                return report.passed
+        if interactive:
+            item.ihook.pytest_exception_interact(node=item, call=call, report=report)
+        self._send_phase(call, report)
+        return report.passed
+
+    def _send_phase(self, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
+        item, session = self._item, self._session
+        extras: dict[str, object] = {}
+        if call.excinfo:
+            extras["exception"] = standins.describe_exception(call.excinfo.value)
+            if report.failed:
+                extras["missing"] = hints.missing_paths(call.excinfo.value)
+        if added := internals.sections(item)[self._sections :]:
+            self._sections += len(added)
+            extras["sections"] = added
+        if session.shouldstop or session.shouldfail:
+            extras["stop"] = [str(session.shouldstop or ""), str(session.shouldfail or "")]
+        if len(item.own_markers) != self._marks and (expectation := _expected_kills(item)):
+            extras["xfail"] = expectation
+        if self._junit and (recorded := relays.take_junit(item)):
+            extras["junit"] = recorded
+        self._settle(call.when == "teardown")
+        self._link.send_after_output("phase", self._serialize(report), extras)
+
+    def _settle(self, last: bool) -> None:
+        """Send or write what would be lost if the jail ended now."""
+        if self._coverage:
+            self._coverage.flush(subprocesses=last)
+        if last:
+            self._run.files.flush()
+        self._streams.flush()
+
+    def _serialize(self, report: pytest.TestReport) -> dict[str, object]:
+        config, attributes = self._config, vars(report)
+        if report.longrepr is not None or type(report) is not pytest.TestReport:
+            attributes = config.hook.pytest_report_to_serializable(config=config, report=report)
+            if type(attributes["longrepr"]) not in (dict, tuple, type(None)):
+                attributes["longrepr"] = str(attributes["longrepr"])
+        data = {
+            name: value
+            for name, value in attributes.items()
+            if name in _STANDARD or (name not in _IDENTITY and may_cross(name, value))
+        }
+        if len(report.keywords) != self._keywords:
+            data["keywords"] = dict.fromkeys(map(str, report.keywords), 1)
+        if report.user_properties:
+            data["user_properties"] = [
+                [part if is_plain(part) else str(part) for part in pair] for pair in report.user_properties
+            ]
+        return data
+
+    def _stop(self, reason: BaseException | None) -> NoReturn:
+        """Tear down this jail's fixtures, and tell pytest why the run is to end, if it does not know."""
+        if capture := internals.capture_manager(self._config):
+            capture.resume_global_capture()
+        with contextlib.suppress(BaseException):
+            internals.tear_down_all(self._session)
+        self._settle(last=True)
+        if isinstance(reason, pytest.exit.Exception):
+            code = reason.returncode
+            self._link.send_after_output("stop", str(reason.msg), None if code is None else int(code))
+        else:
+            self._link.send_after_output("stop", None, None)
+        _exit(0)
+
+    # Hooks and streams that lead outside
+
+    def _without_outsiders(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        return self._run.call(name, self._run.casting.roles(methods).inside, arguments, first)
+
+    def _log_subtest(self, name: str, methods: Methods, arguments: Any, first: bool) -> list[object]:
+        self._streams.flush()
+        data = self._serialize(arguments["report"])
+        should_fail = self._link.ask("subtest", data, internals.failed_subtests(self._item))
+        if should_fail:
+            self._session.shouldfail = should_fail
+        return []
+
+    def _enter_debugger(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        self._streams.flush()
+        console.take_terminal(self._config, self._link)
+        return self._run.call(name, methods, arguments, first)
+
+    def _leave_debugger(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        # A breakpoint that was set at the prompt brings the prompt back with no hook called.
+        if not getattr(arguments["pdb"], "breaks", None):
+            self._streams.flush()
+            self._link.ask("debugger", False)
+        return self._run.call(name, methods, arguments, first)
+
+    def _read_captured(self) -> tuple[str, str]:
+        if self._link.is_quiet():
+            return "", ""
+        out, err = self._link.ask("captured") or ("", "")
+        return out, err
+
+    def _warn(self, described: object) -> None:
+        self._copies += 1
+        if self._copies <= relays.MOST_COPIES:
+            self._link.send("warning", described)
+
+    def _log(self, handler: str, text: str) -> None:
+        if handler == "live":
+            self._streams.flush()
+            self._link.send_after_output("log", handler, text)
+        elif handler == "file" or self._copies < relays.MOST_COPIES // 2:
+            self._copies += handler == "report"
+            self._link.send("log", handler, text)
+
+
+def _expected_kills(item: pytest.Item) -> list[object] | None:
+    """An xfail mark that was added in the jail, as far as it concerns kills, which pytest judges outside."""
+    expected = internals.expected_failure(item)
+    if expected is None or not isinstance(expected.raises, type | tuple | None):
+        return None
+    names = [name for name, kind in KILLS.items() if issubclass(kind, expected.raises or Exception)]
+    return [str(expected.reason), bool(expected.strict), names]
+
+
+def _exit_status(error: BaseException | None) -> int:
+    """How a process that the test forked ends, when it runs on past the test's last line."""
+    if isinstance(error, SystemExit):
+        return error.code if isinstance(error.code, int) else int(error.code is not None)
+    return int(error is not None)

@@ -1,0 +1,75 @@
+"""What all the jailed tests of one pytest run share, worked out once and outside any jail."""
+
+import functools
+import io
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from pytest_jail.plugin import internals
+from pytest_jail.plugin.coverage_data import CoverageReceiver
+from pytest_jail.plugin.internals import HookCall, Methods
+from pytest_jail.plugin.protocol.console import JailedStdin
+from pytest_jail.plugin.protocol.roles import Casting
+from pytest_jail.plugin.protocol.timers import Timers
+from pytest_jail.plugin.shared_files import shared_files
+from pytest_jail.plugin.view import view_of
+
+Handlers = dict[str, Callable[[str, Methods, Any, bool], Any]]
+
+
+class Run:
+    def __init__(self, config: pytest.Config, call: HookCall) -> None:
+        self.config = config
+        #: pluggy's own way to call a list of implementations.
+        self.call = call
+        #: The hooks that are handled specially in this process. A jail replaces them with its own.
+        self.handlers: Handlers = {}
+        self.casting = Casting(config)
+        self.coverage = CoverageReceiver()
+        self.files = shared_files(config)
+        self.view = view_of(config)
+        #: The threads that wide fixtures started.
+        self.fixture_threads: list[threading.Thread] = []
+        #: The warning filters from which each test starts.
+        self.warning_filters: list[Any] = []
+        #: For each reason why a jail could not be made, the test whose report gives it.
+        self.refusals: dict[str, str] = {}
+        self.jailed_stdin = JailedStdin()
+        self._positions: dict[pytest.Item, int] = {}
+
+    # These depend on plugins that are configured after this one.
+
+    @functools.cached_property
+    def colours(self) -> bool:
+        return internals.uses_colour(self.config)
+
+    @functools.cached_property
+    def log_handlers(self) -> dict[str, Any]:
+        return internals.log_handlers(self.config)
+
+    @functools.cached_property
+    def timers(self) -> Timers:
+        return Timers(self.config)
+
+    @functools.cached_property
+    def stdin(self) -> io.TextIOWrapper:
+        encoding = getattr(sys.__stdin__, "encoding", None)
+        return io.TextIOWrapper(io.BufferedReader(self.jailed_stdin), encoding)
+
+    def prepare(self) -> None:
+        """Work out the above before a fork, which would otherwise do it again each time."""
+        _ = self.colours, self.log_handlers, self.timers, self.stdin
+
+    def has_fixture_threads(self) -> bool:
+        self.fixture_threads = [thread for thread in self.fixture_threads if thread.is_alive()]
+        return bool(self.fixture_threads)
+
+    def position(self, item: pytest.Item | None) -> int | None:
+        """The item's index in ``session.items``, by which a module's jail knows it."""
+        if item is not None and item not in self._positions:
+            self._positions = {known: index for index, known in enumerate(item.session.items)}
+        return self._positions.get(item) if item else None

@@ -1,0 +1,219 @@
+"""A fork of pytest in a jail, seen from outside: its cell, its channel, its output and its clock."""
+
+import _socket
+import contextlib
+import os
+import signal
+import struct
+import sys
+import time
+from typing import Any
+
+import pytest
+
+from pytest_jail.plugin.channel import Decoder, Garbled, encode
+from pytest_jail.plugin.protocol.console import Console
+from pytest_jail.plugin.protocol.inherited import Inherited
+from pytest_jail.plugin.protocol.link import READING, Link
+from pytest_jail.plugin.protocol.run import Run
+from pytest_jail.plugin.streams import Streams
+from pytest_jail.sandbox.environment import inherited_environment
+from pytest_jail.sandbox.runtime import open_cell
+from pytest_jail.sandbox.spec import Spec
+from pytest_jail.sandbox.watch import Watch
+from pytest_jail.verdicts import Outcome
+
+#: What one test may send in all. pytest keeps most of it until the run ends.
+MAX_MESSAGES = 1_000_000
+MAX_BYTES = 256 << 20
+#: How long function fixtures get to tear down after Ctrl-C.
+_GRACE_SECONDS = 1.0
+
+
+class Tenant:
+    """Owns the cell from ``__init__`` until ``close``."""
+
+    def __init__(self, run: Run, spec: Spec, first_item: pytest.Item) -> None:
+        self._run = run
+        self._owned = contextlib.ExitStack()
+        self.cell = self._owned.enter_context(open_cell(spec))
+        self._decoder = Decoder()
+        self._console: Console | None = None
+        self._reading = False
+        self._ended = False
+        self._messages = self._bytes = 0
+        self.first_item = first_item
+        #: The settings in force, which a module's later tests can change.
+        self.settings = spec.settings
+
+    def fork(self, shared: bool) -> Link | None:
+        """Returns None in pytest, and the way back to pytest in the jail."""
+        run = self._run
+        run.prepare()
+        self.streams = streams = Streams(run.config, run.colours)
+        self._owned.callback(streams.close)
+        # Both ends stay open here, so the channel never hangs up: only the watch says that a jail has ended.
+        self._connection, inner = _socket.socketpair()
+        self._owned.callback(self._connection.close)
+        self._owned.callback(inner.close)
+        self._connection.setblocking(False)
+        keep = frozenset((inner.fileno(), *run.files.descriptors()))
+        run.files.flush()
+        run.files.note_offsets()
+        self._owned.callback(run.files.restore_offsets)
+        quiet = not shared and not streams.has_captured()
+        inherited = Inherited(run.view.temporary)
+        environment = inherited_environment(self.cell)
+        self.watch = Watch(self.cell)
+        process = self.cell.fork(env=environment, cwd=_working_directory(), fds=streams.fds, keep=keep)
+        if process is None:
+            inherited.restore_inside()
+            return Link(inner, streams.write_ends, quiet)
+        self._process = process
+        inherited.move_on_outside()
+        if not quiet:
+            self._start_reading()
+        return None
+
+    def begin(self, command: list[object]) -> None:
+        """Give a module's jail its next piece of work, under a new watch."""
+        self.watch = Watch(self.cell)
+        self._messages = self._bytes = 0
+        self._reading = False
+        self._start_reading()
+        if self._console:
+            self._console.follow(self.watch)
+        self.answer(0, command)
+
+    def _start_reading(self) -> None:
+        if not self._reading:
+            self._reading = True
+            for fd, sink in self.streams.sinks.items():
+                self.watch.capture(fd, sink)
+
+    def receive(self, timeout: float | None = None) -> list[Any] | None:
+        """The next message, or None if the process has ended or a limit has fired. Raises Garbled."""
+        channel = self._connection.fileno()
+        while (message := self._decoder.next()) is None:
+            if self._ended:
+                if not self._read():
+                    return None
+                continue
+            readable = [channel] if self._reading else [channel, *self.streams.sinks]
+            if self._console and self._console.relaying:
+                readable.append(self._console.stdin)
+            ready = self.watch.wait(self._process, readable=readable, timeout=timeout)
+            if channel in ready:
+                self._read()
+            elif not ready:
+                self._ended = True
+            elif not self._reading:
+                self.answer(0, READING)
+                self._start_reading()
+            elif self._console:
+                self._console.relay()
+        self._messages += 1
+        if self._messages > MAX_MESSAGES:
+            raise Garbled(f"more than {MAX_MESSAGES} messages")
+        if len(message) < 2 or type(message[0]) is not str or type(message[1]) is not int:
+            raise Garbled("a message of no known kind")
+        if message[1]:
+            self._start_reading()
+            self.watch.drain()
+        return message
+
+    def has_message(self) -> bool:
+        return self._decoder.has_data() or self._read()
+
+    def _read(self) -> bool:
+        try:
+            data = self._connection.recv(1 << 16)
+        except (BlockingIOError, ConnectionError):
+            return False
+        self._bytes += len(data)
+        if self._bytes > MAX_BYTES:
+            raise Garbled(f"more than {MAX_BYTES} bytes of messages")
+        if not data and not self._ended:
+            raise Garbled("nothing more, having shut its channel down")
+        self._decoder.feed(data)
+        return bool(data)
+
+    def answer(self, number: int, value: object, descriptor: int | None = None) -> None:
+        data = memoryview(encode([number, value]))
+        rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", descriptor or 0))
+        attached = [] if descriptor is None else [rights]
+        while data and not self._ended:
+            try:
+                data = data[self._connection.sendmsg([data], attached, _socket.MSG_NOSIGNAL) :]
+                attached = []
+            except BlockingIOError:
+                self._ended = not self.watch.wait(self._process, writable=[self._connection.fileno()])
+            except OSError:
+                raise Garbled("a question, having shut its channel down") from None
+
+    def console(self) -> Console:
+        if self._console is None:
+            self._console = Console(self._run.config)
+            self._owned.callback(self._console.close)
+        self.streams.catch_up()
+        return self._console
+
+    def read_line(self, longest: int) -> bytes:
+        """A line of pytest's stdin. It is read bytewise, so that what follows is left for later tests."""
+        console, line = self.console(), b""
+        with (
+            self.watch.held() if console.may_hold_clock and not console.holding else contextlib.nullcontext()
+        ):
+            while len(line) < longest and not line.endswith(b"\n"):
+                if not self.watch.wait(self._process, readable=[console.stdin]):
+                    break
+                try:
+                    byte = os.read(console.stdin, 1)
+                except OSError:
+                    break
+                if not byte:
+                    break
+                line += byte
+        return line
+
+    def finish(self, completed: bool, last: bool, no_space: bool) -> Outcome:
+        if self._console:
+            self._console.end()
+        if not completed:
+            self._start_reading()
+        return self.watch.finish(self._process, completed=completed, last=last, no_space=no_space)
+
+    def wind_up(self, interrupt: bool) -> None:
+        """Let the jail tear its fixtures down, after Ctrl-C or when the run stops inside a module."""
+        deadline = time.monotonic() + _GRACE_SECONDS
+        with contextlib.suppress(Garbled, ProcessLookupError):
+            if interrupt:
+                self._process.send_signal(signal.SIGINT)
+            else:
+                self.begin(["end"])
+            while message := self.receive(max(deadline - time.monotonic(), 0) if interrupt else None):
+                if message[0] == "stop" or (interrupt and time.monotonic() > deadline):
+                    break
+                if message[0] == "coverage" and len(message) == 3:
+                    self._run.coverage.receive(message[2])
+                elif message[1]:
+                    self.answer(message[1], None)
+
+    def close(self) -> None:
+        self._owned.close()
+
+
+def flush_terminal() -> None:
+    """Empty Python's buffers before capturing starts, or a fork would write them out a second time."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except (OSError, ValueError, AttributeError):
+            continue
+
+
+def _working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return "/"

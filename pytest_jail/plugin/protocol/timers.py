@@ -1,0 +1,37 @@
+"""The watchdogs of pytest-timeout and ``faulthandler_timeout``, which follow a test into its jail.
+
+A fork inherits neither timers nor threads. Left running outside, they would end the whole run.
+"""
+
+import faulthandler
+from typing import Any
+
+import pytest
+
+from pytest_jail.plugin import internals
+
+
+class Timers:
+    def __init__(self, config: pytest.Config) -> None:
+        self._hook = config.hook
+        self._config = config
+        self._fault_seconds = 0.0
+        self._fault_exits = False
+        if config.pluginmanager.has_plugin("faulthandler"):
+            self._fault_seconds = float(config.getini("faulthandler_timeout") or 0)
+            self._fault_exits = pytest.version_tuple >= (9,) and config.getini("faulthandler_exit_on_timeout")
+        #: The arguments with which pytest-timeout set its timer for the current test, if it did.
+        self.timeout: dict[str, Any] | None = None
+
+    def stop(self) -> None:
+        if self._fault_seconds > 0:
+            faulthandler.cancel_dump_traceback_later()
+        if self.timeout:
+            self._hook.pytest_timeout_cancel_timer(item=self.timeout["item"])
+
+    def start(self, stderr: int | None = None) -> None:
+        if self._fault_seconds > 0:
+            file = internals.fault_descriptor(self._config) if stderr is None else stderr
+            faulthandler.dump_traceback_later(self._fault_seconds, file=file or 2, exit=self._fault_exits)
+        if self.timeout:
+            self._hook.pytest_timeout_set_timer(**self.timeout)

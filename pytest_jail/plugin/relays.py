@@ -1,0 +1,122 @@
+"""What a test leaves with pytest's built-in plugins: log records, cache values and JUnit properties.
+
+Each ``divert`` function runs in a jail. The function after it takes that data in outside.
+"""
+
+import json
+import logging
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from pytest_jail.plugin import internals, standins
+from pytest_jail.plugin.channel import Garbled
+from pytest_jail.plugin.checks import Names, Raw, conform, is_plain
+
+#: A jail keeps quiet after this many warnings, or copies of captured log records, in one test.
+MOST_COPIES = 100_000
+_XML_NAME = re.compile(r"(?!xml)[A-Za-z_][\w.-]*", re.ASCII | re.IGNORECASE)
+_JUNIT = ([(str, str)], Names(str))
+_PREFORMATTED = logging.Formatter()
+
+
+def divert_warnings(config: pytest.Config, send: Callable[[object], None]) -> None:
+    if config.pluginmanager.has_plugin("warnings"):
+        warnings._showwarnmsg_impl = lambda record: send(standins.describe_warning(record))  # type: ignore[attr-defined]
+
+
+def record_warning(data: object) -> None:
+    """Add a jail's warning to those that pytest is recording, with no second pass through the filters."""
+    warnings._showwarnmsg_impl(standins.rebuild_warning(data))  # type: ignore[attr-defined]
+
+
+def divert_logs(handlers: dict[str, Any], send: Callable[[str, str], None]) -> None:
+    """Send the live log and the log file out, and a copy of the captured log in case of a kill."""
+    for name, handler in handlers.items():
+        _divert_log(name, handler, send)
+
+
+def _divert_log(name: str, handler: Any, send: Callable[[str, str], None]) -> None:
+    def copy(record: logging.LogRecord) -> str:
+        text: str = type(handler).format(handler, record)
+        send(name, text)
+        return text
+
+    def emit(record: logging.LogRecord) -> None:
+        try:
+            copy(record)
+        except Exception:
+            handler.handleError(record)
+
+    if name == "report":
+        handler.format = copy
+    else:
+        handler.emit = emit
+
+
+def emit_log(handler: Any, text: str) -> None:
+    formatter, handler.formatter = handler.formatter, _PREFORMATTED
+    try:
+        handler.emit(logging.makeLogRecord({"msg": text}))
+    finally:
+        handler.formatter = formatter
+
+
+def divert_cache(config: pytest.Config, ask: Callable[[list[object]], Any]) -> None:
+    cache: Any = getattr(config, "cache", None)
+    if cache is None:
+        return
+
+    def get(key: str, default: object) -> object:
+        found = ask([key, []])
+        return json.loads(found[0]) if found else default
+
+    def set_(key: str, value: object) -> None:
+        if ask([key, [json.loads(json.dumps(value))]]) is False:
+            raise ValueError(f"a jailed test cannot set the cache key {key!r}, or a value nested so deep")
+
+    cache.get, cache.set = get, set_
+
+
+def use_cache(config: pytest.Config, data: Any) -> object:
+    """Get a value, as a list of its JSON or an empty one, or set it and say whether that was allowed."""
+    key, values = conform(data, (Raw, list))
+    parts = key.split("/")
+    cache = getattr(config, "cache", None)
+    if cache is None:
+        raise Garbled("a use of a cache that is not kept")
+    is_safe = key.isprintable() and len(key) < 256 and not {"", ".", ".."}.intersection(parts)
+    if not values:
+        found = cache.get(key, cache) if is_safe else cache
+        return [] if found is cache else [json.dumps(found)]
+    # pytest trusts what it keeps under "cache/".
+    if not is_safe or parts[0] == "cache" or not is_plain(values):
+        return False
+    try:
+        cache.set(key, values[0])
+    except TypeError:
+        raise Garbled("a cache value that is not JSON") from None
+    return True
+
+
+def take_junit(item: pytest.Item) -> list[object] | None:
+    """In a jail: the suite's new properties, and the item's attributes. None if there are neither."""
+    writer = internals.junit(item.config)
+    if writer is None:
+        return None
+    properties, writer.global_properties = writer.global_properties, []
+    records = "record_xml_attribute" in getattr(item, "fixturenames", ())
+    attributes = dict(internals.junit_case(item).attrs) if records else {}
+    return [properties, attributes] if properties or attributes else None
+
+
+def add_junit(item: pytest.Item, data: object) -> None:
+    properties, attributes = conform(data, _JUNIT)
+    if writer := internals.junit(item.config):
+        writer.global_properties += properties
+        for name, value in attributes.items():
+            if _XML_NAME.fullmatch(name):
+                internals.junit_case(item).add_attribute(name, value)

@@ -1,0 +1,206 @@
+"""A forked test's output. Pipes stand in for pytest's terminal and capture files, none of which go in.
+
+in the jail                          outside
+1, 2 and the capture files   ---->   two buffers, which become the report's sections
+the real stdout and stderr   ---->   the terminal, live, with escapes spelled out
+"""
+
+import codecs
+import contextlib
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from pytest_jail.plugin import internals
+from pytest_jail.plugin.checks import COLOUR, harmless
+from pytest_jail.plugin.shared_files import identity, shared_files
+
+Sink = Callable[[bytes], None]
+
+#: Longer captured text stays outside, and the jail's reports hold a placeholder for it.
+_LONGEST_RETURNED = 1 << 16
+_CONTROLS = r"[\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f]"
+_UNFINISHED = re.compile(r"\x1b(\[[0-9;?]{0,40})?\Z")
+#: What a line editor needs: moving, erasing, styles, and the cursor's and paste's modes.
+EDITING = r"\x1b\[[0-9;]*[A-HJKP@m]|\x1b\[\?(?:1|7|12|25|1034|2004)[hl]|\x1b\[6n|\x1b[=>M]|\x1b\(B|\x07"
+
+
+class LiveText:
+    """Passes a stream of bytes on to a terminal, spelling out every control but the allowed ones."""
+
+    def __init__(self, stream_name: str, allowed: str | None) -> None:
+        self._stream_name = stream_name
+        self._decode = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode
+        self._pattern = re.compile(f"({allowed or '(?!)'})|{_CONTROLS}")
+        self._held = ""
+
+    def write(self, data: bytes) -> None:
+        """Write what is complete so far. Empty data ends the stream."""
+        text = self._held + self._decode(data, not data)
+        unfinished = _UNFINISHED.search(text, max(len(text) - 44, 0)) if data else None
+        text, self._held = (text[: unfinished.start()], unfinished[0]) if unfinished else (text, "")
+        text = self._pattern.sub(lambda match: match[1] or f"\\x{ord(match[0]):02x}", text)
+        stream = getattr(sys, self._stream_name)
+        stream.flush()
+        if hasattr(stream, "buffer"):
+            stream.buffer.write(text.encode(errors="surrogateescape"))
+        else:
+            stream.write(text)
+        stream.flush()
+
+
+class Streams:
+    """The pipes for one fork. Make it at the moment of the fork, since capturing moves descriptors."""
+
+    def __init__(self, config: pytest.Config, colours: bool) -> None:
+        self._config = config
+        self._colours = colours
+        #: For ``cell.fork``.
+        self.fds: dict[int, int] = {}
+        #: Each pipe's reading end, and where its data goes.
+        self.sinks: dict[int, Sink] = {}
+        self.write_ends: list[int] = []
+        #: While this is a list, what is meant for the terminal waits in it.
+        self.deferred: list[Callable[[], None]] | None = None
+        self._captured = (bytearray(), bytearray())
+        self._live: dict[str, LiveText] = {}
+        self._large: dict[str, str] = {}
+        self._in_memory: list[tuple[Any, int]] = []
+        self._layouts = (internals.capture_layout(config, 1), internals.capture_layout(config, 2))
+        try:
+            self._connect()
+        except BaseException:
+            self.close()
+            raise
+
+    def _connect(self) -> None:
+        out, err = self._layouts
+        live = self._pipe(functools.partial(self._show, "stdout"))
+        for layout, buffer in zip(self._layouts, self._captured, strict=True):
+            # One pipe for one destination keeps stdout and stderr in order.
+            if layout is err and identity(err.real[0]) != identity(out.real[0]):
+                live = self._pipe(functools.partial(self._show, "stderr"))
+            self.fds.update(dict.fromkeys(layout.real, live))
+            try:
+                self.fds.setdefault(layout.real_stream.fileno(), live)
+            except (OSError, ValueError, AttributeError):
+                self._in_memory.append((layout.real_stream, live))
+            if layout.captured_stream is not None:
+                captured = self._pipe(buffer.extend)
+                self.fds.update(dict.fromkeys(layout.captured, captured))
+                if not layout.captured:
+                    self._in_memory.append((layout.captured_stream, captured))
+        #: In the jail, the way to pytest's real stderr.
+        self.live_stderr = live
+        if (fault := internals.fault_descriptor(self._config)) is not None:
+            self.fds[fault] = self.write_ends[-1] if err.captured_stream else live
+        files = shared_files(self._config)
+        if files.descriptors():
+            files.withdraw({identity(fd) for fd in self.fds} | {identity(internals.real_stdin(self._config))})
+        if out.captured_stream is not None:
+            earlier = internals.capture_manager(self._config).read_global_capture()
+            for buffer, text in zip(self._captured, earlier, strict=True):
+                buffer += text.encode()
+
+    def _pipe(self, sink: Sink) -> int:
+        reading, writing = os.pipe()
+        self.sinks[reading] = sink
+        self.write_ends.append(writing)
+        # A jail can open the pipe again and read it, between our poll and our read.
+        os.set_blocking(reading, False)
+        self.fds[writing] = writing
+        return writing
+
+    def close(self) -> None:
+        for fd in (*self.sinks, *self.write_ends):
+            os.close(fd)
+        self.sinks, self.write_ends = {}, []
+
+    # Outside the jail
+
+    def has_captured(self) -> bool:
+        return any(self._captured)
+
+    def take_captured(self) -> tuple[str, str]:
+        """The stdout and stderr captured since the last call. A long one is a placeholder: see ``expand``."""
+        texts = []
+        for buffer in self._captured:
+            text = buffer.decode(errors="replace")
+            buffer.clear()
+            if len(text) > _LONGEST_RETURNED:
+                placeholder = (
+                    f"[output {len(self._large) + 1}: {len(text)} characters, kept outside the jail]"
+                )
+                self._large[placeholder], text = harmless(text, self._colours), placeholder
+            texts.append(text)
+        return texts[0], texts[1]
+
+    def expand(self, text: str) -> str:
+        return self._large.get(text, text)
+
+    def when_shown(self, action: Callable[[], None]) -> None:
+        """Write to the terminal now, or in its turn if output is being deferred."""
+        if self.deferred is None:
+            action()
+        else:
+            self.deferred.append(action)
+
+    def catch_up(self) -> None:
+        """Show what was deferred, and defer no more."""
+        actions, self.deferred = self.deferred or [], None
+        for action in actions:
+            action()
+
+    def end_test(self) -> None:
+        self.catch_up()
+        for live in self._live.values():
+            live.write(b"")
+        self._live.clear()
+        self._large.clear()
+
+    def _show(self, name: str, data: bytes) -> None:
+        if name not in self._live:
+            self._live[name] = LiveText(name, COLOUR if self._colours else None)
+        self.when_shown(functools.partial(self._live[name].write, data))
+
+    # Inside the jail
+
+    def adopt(self, read_captured: Callable[[], tuple[str, str]] | None) -> None:
+        """Point Python's streams at the pipes. ``read_captured`` asks pytest what they have carried."""
+        for stream, fd in self._in_memory:
+            _redirect(stream, fd)
+        for layout in self._layouts:
+            # Python remembers that these files could seek, and asks where they are on each new wrapper.
+            for stream in (layout.real_stream, layout.captured_stream):
+                buffer = getattr(stream, "buffer", None)
+                with contextlib.suppress(AttributeError):
+                    getattr(buffer, "raw", buffer).tell = int  # type: ignore[union-attr]
+        if self._layouts[0].captured_stream is None:
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        elif read_captured:
+            internals.divert_captured(self._config, read_captured)
+
+    def flush(self) -> None:
+        for layout in self._layouts:
+            try:
+                layout.real_stream.flush()
+            except (OSError, ValueError):
+                continue
+
+
+def _redirect(stream: Any, fd: int) -> None:
+    """Send what is written to an in-memory stream down a pipe, where a kill cannot lose it."""
+    pipe = open(fd, "wb", closefd=False)  # noqa: SIM115
+
+    def write(data: bytes | str) -> int:
+        pipe.write(data.encode(errors="replace") if isinstance(data, str) else data)
+        pipe.flush()
+        return len(data)
+
+    getattr(stream, "buffer", stream).write = write

@@ -1,0 +1,143 @@
+"""What a jailed test sees of the host's files: the project, ``sys.path`` and fixtures' temporary files."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+
+import pytest
+
+from pytest_jail.plugin import internals, options
+from pytest_jail.plugin.shared_files import shared_files
+from pytest_jail.sandbox.runtime import scratch_directory
+from pytest_jail.sandbox.spec import Spec
+from pytest_jail.settings import Settings
+
+_KEY = pytest.StashKey["View"]()
+
+
+def spec_for(config: pytest.Config, settings: Settings) -> Spec:
+    """The jail for a test of this run. Equal calls give the same object until what is shown changes."""
+    return view_of(config).spec(settings)
+
+
+def view_of(config: pytest.Config) -> "View":
+    if _KEY not in config.stash:
+        config.stash[_KEY] = View(config)
+    return config.stash[_KEY]
+
+
+class View:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._specs: dict[Settings, Spec] = {}
+        self._inputs: object = None
+        self._paths: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
+        self._test_folders: tuple[str, ...] = ()
+        self._scratch: str | None = None
+        self._early = shared_files(config).temporary
+        #: Where wide fixtures' temporary files went, once there are any.
+        self.temporary: str | None = None
+
+    def add_tests(self, paths: Iterable[os.PathLike[str]]) -> None:
+        """Show the folders of these test files too, wherever they are."""
+        self._early.stop()
+        self._test_folders = tuple({*self._test_folders, *map(os.path.dirname, paths)})
+
+    def shows(self, path: str) -> bool:
+        """Whether a path lies in a directory that jails see and can write to."""
+        return any(_is_within(path, folder) for folder in self.spec(Settings()).writable)
+
+    @contextlib.contextmanager
+    def temporary_files(self) -> Iterator[None]:
+        """Make ``tempfile`` use a directory that jails can see, since each has a /tmp of its own."""
+        previous = tempfile.tempdir
+        if self.shows(tempfile.gettempdir()):
+            yield
+            return
+        if self._scratch is None:
+            self._scratch = tempfile.mkdtemp(prefix="", dir=scratch_directory())
+        tempfile.tempdir = folder = self._scratch
+        try:
+            yield
+        finally:
+            if tempfile.tempdir == folder:
+                tempfile.tempdir = previous
+            if self.temporary is None and os.listdir(folder):
+                self.temporary = folder
+
+    def spec(self, settings: Settings) -> Spec:
+        temporary = (internals.base_temp(self._config), self.temporary)
+        if (sys.path, temporary, self._test_folders) != self._inputs:
+            self._inputs = (list(sys.path), temporary, self._test_folders)
+            if (paths := self._find_paths(filter(None, temporary))) != self._paths:
+                self._paths = paths
+                self._specs.clear()
+        spec = self._specs.get(settings)
+        if spec is None:
+            workers = getattr(self._config, "workerinput", {}).get("workercount", 1)
+            cgroup = options.flag_path(self._config, "cgroup")
+            spec = self._specs[settings] = Spec(settings, *self._paths, sharers=workers, cgroup=cgroup)
+        return spec
+
+    def _find_paths(self, temporary: Iterable[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        writable, readable = set(temporary), set[str]()
+        for path in self._early.paths():
+            (writable if os.path.isdir(path) else readable).add(path)
+        root = str(self._config.rootpath)
+        for folder in (root, *self._test_folders, *self._invocation_folder(root)):
+            if not _is_too_wide(folder):
+                writable.add(folder)
+            else:
+                readable.update(_importable(folder))
+        for entry in (*sys.path, *_packages_off_the_path()):
+            if isinstance(entry, str) and os.path.exists(path := os.path.abspath(entry)):
+                readable.update(_importable(path) if _is_too_wide(path) else [path])
+        tops = _outermost(writable)
+        return tops, tuple(path for path in _outermost(readable | writable) if path not in tops)
+
+    def _invocation_folder(self, root: str) -> list[str]:
+        """Where pytest was started, which is the best guess at the project when the rootdir is too wide."""
+        started_in = str(self._config.invocation_params.dir)
+        return [started_in] if _is_too_wide(root) and _is_within(started_in, root) else []
+
+
+def _is_too_wide(folder: str) -> bool:
+    """Whether a directory holds much that is not the project's: the home, /tmp, or something above them."""
+    real = os.path.realpath(folder)
+    private = (os.path.expanduser("~"), "/tmp", "/var/tmp")
+    return any(_is_within(os.path.realpath(path), real) for path in private)
+
+
+def _importable(folder: str) -> Iterator[str]:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            stem, suffix = os.path.splitext(entry.name)
+            is_module = suffix == ".py" and stem and entry.is_file()
+            if is_module or (stem.isidentifier() and os.path.isfile(f"{entry.path}/__init__.py")):
+                yield entry.path
+
+
+def _packages_off_the_path() -> Iterator[str]:
+    """Editable installs, which an import hook finds rather than ``sys.path``."""
+    for name, module in list(sys.modules.items()):
+        if "." not in name and type(module) is type(sys):
+            members = vars(module)
+            if name.startswith("__editable__") and isinstance(members.get("MAPPING"), dict):
+                for path in members["MAPPING"].values():
+                    yield from (path, f"{path}.py")
+            elif isinstance(members.get("__path__"), list):
+                yield from members["__path__"]
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(folder.rstrip("/") + "/")
+
+
+def _outermost(paths: Iterable[str]) -> tuple[str, ...]:
+    kept: list[str] = []
+    for path in sorted(paths, key=lambda path: path.split("/")):
+        if not kept or not _is_within(path, kept[-1]):
+            kept.append(path)
+    return tuple(kept)
