@@ -210,7 +210,7 @@ UNTRUSTED = Settings(memory=512 << 20, cpus=1.0, pids=64, cpu_time=10.0, timeout
 def parse_settings(
     given: Mapping[str, object], base: str | os.PathLike[str] | None = None, *, in_pytest: bool = False
 ) -> Settings:
-    """Check keywords, flags or ini values. Relative paths start at ``base``, or else the working directory."""
+    """Check keywords, flags or ini values. Relative paths start at ``base``, or else here."""
     folder = os.path.abspath(base or ".")
     known = [name for name, it in DEFINITIONS.items() if in_pytest or not it.pytest_only]
     parsed: dict[str, Any] = {}

@@ -1,7 +1,7 @@
 """Text for people: sizes, and a jail's words made harmless."""
 
 _ESCAPED = [
-    *range(0x00, 0x09),
+    *range(0x09),
     *range(0x0B, 0x20),
     *range(0x7F, 0xA0),
     *range(0x202A, 0x202F),  # these and the next reorder what a terminal or page shows

@@ -20,6 +20,8 @@ class Layout(NamedTuple):
     masked: tuple[str, ...] = ()
     read_only: tuple[str, ...] = ()
     read_only_root: bool = False
+    #: Writes to the root reach the ``rootfs`` directory, as under runc.
+    write_through: bool = False
 
 
 class Spec(NamedTuple):

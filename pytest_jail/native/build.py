@@ -1,0 +1,30 @@
+"""The cffi build recipe, run by setup.py."""
+
+from cffi import FFI
+
+SYSTEM_CALLS = """
+    brk capset chdir close close_range dup3 execve fchmodat fchownat fcntl fsconfig fspick ioctl kill mkdirat
+    mmap mount mount_setattr move_mount mprotect mremap open_tree openat pidfd_open pivot_root prctl
+    prlimit64 rt_sigprocmask seccomp setdomainname setfsgid setfsuid setgroups sethostname setresgid
+    setresuid setsid socket symlinkat umask umount2 unlinkat unshare utimensat write
+"""
+
+builder = FFI()
+builder.cdef(
+    "".join(f"#define SYS_{name} ...\n" for name in SYSTEM_CALLS.split())
+    + """
+    static const unsigned char init_program[...];
+    extern char **environ;
+    void *dlopen(const char *, int);
+    void *dlsym(void *, const char *);
+    int fork_into(int pidfd, int namespaces, int cgroup, int report, const char *steps, size_t size,
+                  int first, const int *fds, int count, int twice);
+    """
+)
+builder.set_source(
+    "pytest_jail.native._native",
+    '#include "fork.c"\nstatic const unsigned char init_program[] = {\n#include "jail-init.inc"\n};',
+    define_macros=[("Py_LIMITED_API", "0x030A0000")],
+    libraries=["dl"],
+    py_limited_api=True,
+)

@@ -1,0 +1,455 @@
+"""One single-use jail. plan.py has the map of its processes."""
+
+import _signal
+import _thread
+import contextlib
+import errno
+import fcntl
+import os
+import select
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from pytest_jail.errors import JailError
+from pytest_jail.native import channel, linux
+from pytest_jail.native.steps import MOST_RECEIVED, Program, Register, call, received
+from pytest_jail.sandbox import entry, host
+from pytest_jail.sandbox.cgroups.base import Counters
+from pytest_jail.sandbox.failures import failure, step_failure
+from pytest_jail.sandbox.limits import limits_for, require
+from pytest_jail.sandbox.plan import NAME, Order, Plan
+from pytest_jail.sandbox.process import Process
+from pytest_jail.sandbox.spec import Spec
+from pytest_jail.settings import Settings
+from pytest_jail.text import printable
+from pytest_jail.verdicts import Limits
+
+#: An init answers within microseconds, unless it is stuck.
+_PATIENCE_MILLISECONDS = 60_000
+_MOST_NAMED = 20
+_EMPTY = channel.encode(channel.EMPTY)
+_PLACEHOLDER = NAME.encode()
+
+
+class Overlay(NamedTuple):
+    target: str
+    #: A descriptor that the cell owns. Its content is hostile.
+    upper: int
+    #: Directories on the host, top first.
+    lowers: tuple[str, ...]
+
+
+class Passage(NamedTuple):
+    """What a process needs in order to fork itself into a jail."""
+
+    pidfd: int
+    namespaces: int
+    cgroup: int | None
+    fds: list[int]
+    code: bytes
+    foreign: bool
+
+
+class Cell:
+    """A jail with nothing in it but its init. Any thread may call its methods."""
+
+    def __init__(self, spec: Spec, limits: Limits, plan: Plan, order: Order, release: Callable[[Plan], None]):
+        self.spec, self.settings = spec, spec.settings
+        #: The name of its cgroup, below the run's.
+        self.name = order.name
+        self.hostname = spec.settings.hostname or order.name
+        self.home = plan.home
+        self.cgroups = plan.cgroups
+        self.limits = order.limits
+        self.paused = False
+        #: Whether anything has run in it, so that its counters may be above zero.
+        self.used = False
+        self._plan, self._socket, self._release = plan, order.socket, release
+        self._owner = os.getpid()
+        self._lock = _thread.RLock()
+        self._fds: list[int] = []
+        self._processes: list[Process] = []
+        self._init: Process | None = None
+        self._earlier_peak = 0
+        self._root: int | None = None
+        self._overlays: tuple[Overlay, ...] = ()
+        try:
+            reply = self._reply()
+            self._fds += reply.fds
+            if reply.kind != channel.DONE:
+                raise step_failure(order.steps, reply, "create namespaces")
+            if len(reply.fds) != 2:
+                raise failure("open another jail", "", errno.EMFILE)
+            self._pidfd, self._layer = reply.fds
+            if limits != order.limits:
+                self._set_limits(limits)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> "Cell":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Have the keeper kill the jail and remove it. Neither is waited for."""
+        with self._lock:
+            if self._socket.fileno() < 0 or os.getpid() != self._owner:
+                return
+            # Whoever lets go of the jail's files last has to free them, which should not be this process.
+            while self._fds:
+                os.close(self._fds.pop())
+            channel.hang_up(self._socket)
+            for process in self._processes:
+                if process.returncode is None:
+                    process.end(None)
+            self.cgroups.forget(self.name)
+        self._release(self._plan)
+
+    @property
+    def pid(self) -> int:
+        """The init's pid on the host."""
+        return int(host.fields(f"/proc/self/fdinfo/{self._pidfd}")["Pid"])
+
+    # Talking to the init
+
+    def _reply(self, socket: channel.Socket | None = None) -> channel.Reply:
+        socket = socket or self._socket
+        try:
+            waiter = select.poll()
+            waiter.register(socket, select.POLLIN)
+            reply = channel.receive(socket) if waiter.poll(_PATIENCE_MILLISECONDS) else None
+        except BaseException:  # the reply would be taken for that of the next request
+            self._socket.shutdown(2)
+            raise
+        if reply is None or (reply.kind == channel.EXITED and socket is self._socket):
+            self._socket.shutdown(2)
+            raise JailError("the jail's init has died or does not answer")
+        return reply
+
+    def _send(self, request: bytes, fds: Sequence[int] = ()) -> None:
+        if self._socket.fileno() < 0:
+            raise JailError("the jail is closed")
+        if self._init:
+            raise JailError("the jail's init has been replaced by a command")
+        try:
+            channel.send(self._socket, request, fds)
+        except ConnectionError:
+            raise JailError("the jail's init has died") from None
+
+    def _run(self, program: Program, fds: Sequence[int] = ()) -> tuple[int, ...]:
+        with self._lock:
+            self._send(channel.encode(channel.RUN, program.code), fds)
+            reply = self._reply()
+        if reply.kind != channel.DONE:
+            raise step_failure(program.steps, reply, "reach the jail's init")
+        return reply.fds
+
+    # Starting processes
+
+    def fork(
+        self, *, env: Mapping[str, str], cwd: str, fds: Mapping[int, int], keep: frozenset[int] = frozenset()
+    ) -> Process | None:
+        """Fork this process into the jail. Returns None in the child, which must end with ``os._exit``.
+
+        ``fds`` maps numbers in the jail to descriptors here. Those in ``keep`` stay as they are, unless they
+        are directories. Every other one becomes /dev/null.
+        """
+        from pytest_jail.sandbox import forking
+
+        def forker(passage: Passage) -> int:
+            return forking.fork(*passage[:-1], env, passage.foreign)
+
+        return self.admit(forker, cwd, fds, forking.safe_to_keep(keep) if keep else keep)
+
+    def admit(
+        self, forker: Callable[[Passage], int], cwd: str, fds: Mapping[int, int], keep: frozenset[int]
+    ) -> Process | None:
+        """Take in the process that ``forker`` makes. It returns that process's pid, or 0 within it."""
+        way = self._plan.entry
+        program = way.for_fork(tuple(fds), keep, cwd)
+        code = program.code.replace(_PLACEHOLDER, self.name.encode())
+        with self._lock:
+            self._check_room(fds)
+            ours, theirs = channel.socket_pair(with_sender=True)
+            cgroup = self.cgroups.birthplace(self.name)
+            pid = -1
+            try:
+                passed = [theirs.fileno(), *way.cgroup_fds, *fds.values()]
+                try:
+                    pid = forker(
+                        Passage(self._pidfd, way.namespaces, cgroup, passed, code, bool(self.settings.rootfs))
+                    )
+                except OSError as error:
+                    raise failure("fork into the jail", "", error.errno or 0) from None
+                if pid == 0:
+                    ours.detach()
+                    theirs.detach()
+                    return None
+                process = self._adopt(ours, pid)
+                self._send(channel.encode(channel.TRACK, value=pid), passed[:1])
+            finally:
+                if pid:
+                    theirs.close()
+                    if cgroup is not None:
+                        os.close(cgroup)
+                if pid < 0:
+                    ours.close()
+            with contextlib.suppress(ConnectionError):
+                channel.send(ours, b"!")
+            reply = self._reply(ours)
+        process.host_pid = reply.sender
+        if reply.kind == channel.EXITED:  # a limit too low to start under
+            process.end(reply)
+        elif reply.kind == channel.FAILED:
+            raise step_failure(program.steps, reply, "detach from the host's Python executable")
+        return process
+
+    def spawn(
+        self,
+        argv: Sequence[str | bytes],
+        *,
+        env: Mapping[str, str],
+        cwd: str,
+        fds: Mapping[int, int],
+        umask: int | None = None,
+        terminal: bool = False,
+        as_init: bool = False,
+    ) -> Process:
+        """Start a command that has nothing of this process's. Raises OSError as subprocess would.
+
+        ``terminal`` makes descriptor 0 its controlling terminal. ``as_init`` makes it PID 1, after which the
+        jail starts nothing else and ends with it.
+        """
+        way = self._plan.entry
+        umask = way.umask if umask is None else umask
+        with self._lock:
+            self._check_room(fds)
+            program = way.for_command(
+                tuple(argv), tuple(env.items()), cwd, tuple(fds), umask, terminal, as_init, not self.used
+            )
+            code = program.code.replace(_PLACEHOLDER, self.name.encode())
+            ours, theirs = channel.socket_pair()
+            try:
+                with contextlib.ExitStack() as stack:
+                    stack.callback(theirs.close)
+                    passed, birthplace = [theirs.fileno(), *way.cgroup_fds, *fds.values()], -1
+                    if not as_init and (cgroup := self.cgroups.birthplace(self.name)) is not None:
+                        stack.callback(os.close, cgroup)
+                        passed[1], birthplace = cgroup, 1
+                    self._send(
+                        channel.encode(channel.RUN if as_init else channel.SPAWN, code, value=birthplace),
+                        passed,
+                    )
+                self.used = True
+                reply = self._await_exec(ours) if as_init else self._reply()
+                if reply:
+                    _check_start(program, reply, started=reply.kind == channel.DONE and not as_init)
+            except BaseException:
+                ours.close()
+                raise
+            if reply:
+                return self._adopt(ours, reply.value)
+            ours.close()
+            self._init = self._adopt(channel.Socket(os.dup(self._socket.fileno())), 1)
+            self._init.host_pid = self.pid
+            return self._init
+
+    def _await_exec(self, marker: channel.Socket) -> channel.Reply | None:
+        """The init closes ``marker`` by exec, or after it has replied with the reason why it could not."""
+        channel.receive(marker)
+        waiter = select.poll()
+        waiter.register(self._socket, select.POLLIN)
+        return self._reply() if waiter.poll(0) and channel.peek_kind(self._socket) != channel.EXITED else None
+
+    def _check_room(self, fds: Mapping[int, int]) -> None:
+        if self._socket.fileno() < 0:
+            raise JailError("the jail is closed")
+        if self.paused:
+            raise JailError("the jail is paused; resume it before starting a process")
+        if len(fds) > MOST_RECEIVED - 16:
+            raise JailError(f"cannot pass more than {MOST_RECEIVED - 16} descriptors into a jail")
+
+    def _adopt(self, socket: channel.Socket, pid: int) -> Process:
+        self.used = True
+        process = Process(socket, pid, None, self._signal)
+        self._processes = [*(it for it in self._processes if it.returncode is None), process]
+        return process
+
+    def open_terminal(self) -> tuple[int, int]:
+        """A master and its slave from the jail's own devpts, for the caller to close."""
+        flags = os.O_RDWR | os.O_NOCTTY | os.O_CLOEXEC
+        opening = call("openat", linux.AT_FDCWD, "/dev/pts/ptmx", flags, give_back=True, to="open a terminal")
+        [master] = self._run(Program([opening]))
+        fcntl.ioctl(master, linux.TIOCSPTLCK, bytes(4))
+        slave = fcntl.ioctl(master, linux.TIOCGPTPEER, flags)
+        if self.settings.user and os.geteuid() == 0:
+            with contextlib.suppress(OSError):  # in a user namespace it is the jail's user's already
+                os.fchown(slave, self.settings.user.uid, -1)
+        return master, slave
+
+    # Controlling what runs
+
+    def _signal(self, pid: int, number: int) -> None:
+        with self._lock:
+            if self._socket.fileno() < 0:
+                return
+            if self._init:
+                with contextlib.suppress(ProcessLookupError):
+                    _signal.pidfd_send_signal(self._pidfd, number)
+            else:
+                self._run(Program([call("kill", pid, number, tolerate=[errno.ESRCH], to="send a signal")]))
+
+    def kill(self) -> None:
+        """Kill every process but the init, and wait until they are gone. The jail and its files live on."""
+        with self._lock:
+            if self._socket.fileno() < 0:
+                return
+            slowed = (self.limits.cpus or 1) < 1
+            if self.paused:
+                self._signal(-1, linux.SIGKILL)
+                self.resume()
+            if slowed:  # dying takes CPU time too
+                self._signal(-1, linux.SIGKILL)
+                self._write_limits(self.limits, self.limits._replace(cpus=None))
+            if self._init:
+                self._signal(1, linux.SIGKILL)
+                waiter = select.poll()
+                waiter.register(self._pidfd, select.POLLIN)
+                waiter.poll(_PATIENCE_MILLISECONDS)
+            else:
+                self._send(_EMPTY)
+                self._reply()
+            if slowed:
+                self._write_limits(self.limits._replace(cpus=None), self.limits)
+
+    def pause(self) -> None:
+        self._freeze(True)
+        self.cgroups.wait_frozen(self.name)
+
+    def resume(self) -> None:
+        self._freeze(False)
+
+    def _freeze(self, frozen: bool) -> None:
+        require(self.cgroups, "freezer", "needed to pause a jail")
+        with self._lock:
+            self.cgroups.apply(self.name, self.cgroups.freezer_write(frozen))
+            self.paused = frozen
+
+    def update(self, settings: Settings) -> None:
+        """Replace all the adjustable limits with those of ``settings``."""
+        with self._lock:
+            self._set_limits(
+                limits_for(settings._replace(mounts=self.settings.mounts), self.cgroups, self.spec.sharers)
+            )
+            self.settings = settings.over(self.settings.fixed())
+
+    def _set_limits(self, limits: Limits) -> None:
+        self._write_limits(self.limits, limits)
+        resized, self.limits = (
+            limits.disk_bytes != self.limits.disk_bytes,
+            limits._replace(disk_bytes=self.limits.disk_bytes),
+        )
+        if resized:
+            context, to = Register(1), "change the disk limit, which must cover what the jail has written"
+            steps = [
+                call("fspick", received(0), ".", linux.FSPICK_CLOEXEC, store=context, give_back=True, to=to)
+            ]
+            for name, value in self._plan.disk_options(limits).items():
+                steps.append(call("fsconfig", context, linux.FSCONFIG_SET_STRING, name, str(value), to=to))
+            steps.append(call("fsconfig", context, linux.FSCONFIG_CMD_RECONFIGURE, to=to))
+            os.close(*self._run(Program(steps), [self._layer]))
+            self.limits = limits
+
+    def _write_limits(self, old: Limits, new: Limits) -> None:
+        for write in self.cgroups.writes(old, new):
+            try:
+                self.cgroups.apply(self.name, write)
+            except OSError as error:
+                hint = "; the jail already uses more" if error.errno == errno.EBUSY else ""
+                raise failure(f"set a limit to {write.value}", write.file + hint, error.errno or 0) from None
+
+    # Looking at it
+
+    def counters(self) -> Counters:
+        """The peak is that of the jail's whole life."""
+        counters = self.cgroups.counters(self.name, self.limits)
+        if self._earlier_peak > counters.peak_memory_bytes:
+            return counters._replace(peak_memory_bytes=self._earlier_peak)
+        return counters
+
+    def reset_peak(self, peak: int) -> bool:
+        """Start the cgroup's peak afresh, if the kernel can, remembering ``peak`` for ``counters``."""
+        self._earlier_peak = max(self._earlier_peak, peak)
+        return self.cgroups.reset_peak(self.name)
+
+    def is_disk_full(self) -> bool:
+        space = os.fstatvfs(self._layer)
+        return not space.f_bavail or not space.f_favail
+
+    def processes(self, but: Process | None = None) -> tuple[str, ...]:
+        """The command lines of the first few processes, made printable."""
+        pids = self.cgroups.members(self.name)
+        spared = but.host_pid if but else None
+        if pids is not None and (not pids or pids == [spared]):
+            return ()
+        import psutil
+
+        if pids is None:
+            pids = []
+            with contextlib.suppress(psutil.Error, ValueError):
+                if self._has_children(spared):
+                    pids = [child.pid for child in psutil.Process(self.pid).children(recursive=True)]
+        names = []
+        for pid in [it for it in sorted(pids) if it != spared][:_MOST_NAMED]:
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    name = " ".join(process.cmdline()) or process.name()
+                    names.append(printable(" ".join(name[:200].split())))
+        return tuple(names)
+
+    def _has_children(self, spared: int | None) -> bool:
+        """Saves psutil a walk over all the host's processes, when the jail's own /proc shows next to none."""
+        try:
+            count = sum(name.isdigit() for name in os.listdir(f"/proc/{self.pid}/root/proc"))
+        except OSError:
+            return True
+        return count > 1 + os.path.exists(f"/proc/{spared}")
+
+    def root(self) -> int:
+        """The jail's own view of ``/``. The cell owns the descriptor, and its content is hostile."""
+        with self._lock:
+            if self._root is None:
+                opening = call("openat", linux.AT_FDCWD, "/", os.O_PATH | os.O_DIRECTORY, give_back=True)
+                self._fds += self._run(Program([opening]))
+                self._root = self._fds[-1]
+            return self._root
+
+    def overlays(self) -> tuple[Overlay, ...]:
+        """The directories whose writes land in the jail's layer, outermost first."""
+        with self._lock:
+            if not self._overlays:
+                staging = f"/proc/{self._plan.keeper.pid}/root"
+                for target, upper, lowers in self._plan.overlays:
+                    self._fds.append(os.open(upper, os.O_PATH | os.O_DIRECTORY, dir_fd=self._layer))
+                    paths = tuple(source or staging + staged for source, staged in lowers)
+                    self._overlays += (Overlay(target, self._fds[-1], paths),)
+            return self._overlays
+
+
+def _check_start(program: Program, reply: channel.Reply, *, started: bool) -> None:
+    if started:
+        return
+    if reply.step < 0:
+        if reply.errno in (errno.EAGAIN, errno.ENOMEM):
+            raise OSError(reply.errno, os.strerror(reply.errno))
+        raise failure("start a process in the cgroup", "", reply.errno)
+    step = program.steps[min(reply.step, len(program.steps) - 1)]
+    if step.operation not in (entry.CHDIR, entry.EXECUTE):
+        raise step_failure(program.steps, reply, "")
+    tolerated = (it for it in entry.SEARCH_ERRORS if reply.tolerated >> it & 1)
+    number = reply.errno or next(tolerated)
+    raise OSError(number, os.strerror(number), step.subject)

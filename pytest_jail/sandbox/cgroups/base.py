@@ -1,0 +1,128 @@
+"""The interface to a run's cgroups. As it stands, it is a host that gives none.
+
+A run has one cgroup below the caller's, in each hierarchy, and each jail has one below that.
+"""
+
+import os
+from collections.abc import Collection
+from typing import NamedTuple
+
+from pytest_jail.errors import HostError
+from pytest_jail.native.steps import Step
+from pytest_jail.sandbox import host
+from pytest_jail.verdicts import Limits
+
+PERIOD_MICROSECONDS = 100_000
+
+
+class Counters(NamedTuple):
+    memory_bytes: int = 0
+    #: Since the peak was last reset.
+    peak_memory_bytes: int = 0
+    cpu_seconds: float = 0.0
+    throttled_seconds: float = 0.0
+    throttled_periods: int = 0
+    #: Processes that the kernel killed for memory, whoever's limit was reached.
+    oom_kills: int = 0
+    #: Whether the jail's own memory limit was reached.
+    at_memory_limit: bool = False
+    refused_forks: int = 0
+
+
+class Write(NamedTuple):
+    controller: str
+    file: str
+    value: object
+
+
+class Cgroups:
+    version: str | None = None
+
+    def __init__(self) -> None:
+        #: The run's cgroup for each usable controller: memory, pids, cpu, cpuacct, freezer and io.
+        self.fds: dict[str, int] = {}
+        #: Why the other controllers are missing, as an errno or 0.
+        self.obstacle = 0
+        #: The most memory that the caller may use.
+        self.memory_ceiling = host.physical_memory()
+
+    def check(self, limits: Limits, *, writes_to_host: bool) -> None:
+        """Raise if limits that were asked for would not hold, though their controllers are there."""
+
+    def writes(self, old: Limits, new: Limits) -> list[Write]:
+        """What takes a jail's cgroup from one set of limits to another."""
+        return []
+
+    def freezer_write(self, frozen: bool) -> Write:
+        raise NotImplementedError
+
+    def wait_frozen(self, name: str) -> None:
+        raise NotImplementedError
+
+    def join_steps(self, name: str, directories: Collection[int]) -> list[Step]:
+        """What a new process does to enter the jail's cgroups, unless it was born there."""
+        return []
+
+    def birthplace(self, name: str) -> int | None:
+        """A descriptor, for the caller to close, of the cgroup that new processes are born in."""
+        return None
+
+    def mount_steps(self, target: str, controllers: Collection[str]) -> list[Step]:
+        """Show a process its own cgroups, read-only."""
+        return []
+
+    def counters(self, name: str, limits: Limits) -> Counters:
+        return Counters()
+
+    def oom_kills(self, name: str) -> int:
+        return 0
+
+    def cpu_seconds(self, name: str) -> float:
+        return 0.0
+
+    def reset_peak(self, name: str) -> bool:
+        return False
+
+    def forget(self, name: str) -> None:
+        """Close whatever is held open for a jail."""
+
+    def members(self, name: str) -> list[int] | None:
+        """The host pids in a jail, or None without a cgroup to ask."""
+        if "pids" not in self.fds:
+            return None
+        return [int(pid) for pid in host.read(f"{name}/cgroup.procs", self.fds["pids"]).split()]
+
+    def apply(self, name: str, write: Write) -> None:
+        host.write(f"{name}/{write.file}", write.value, self.fds[write.controller])
+
+    def _read(self, controller: str, path: str) -> bytes:
+        fd = os.open(path, os.O_RDONLY, dir_fd=self.fds[controller])
+        try:
+            return os.read(fd, 400)
+        finally:
+            os.close(fd)
+
+    def _refused_forks(self, name: str) -> int:
+        return value_of(b"max", self._read("pids", f"{name}/pids.events")) if "pids" in self.fds else 0
+
+    def _has(self, controller: str, file: str) -> bool:
+        return controller in self.fds and os.access(file, os.F_OK, dir_fd=self.fds[controller])
+
+
+def value_of(key: bytes, table: bytes) -> int:
+    words = table.split()
+    return int(words[words.index(key) + 1])
+
+
+def disks() -> list[str]:
+    """Every disk, as ``major:minor``."""
+    found = [
+        host.read(f"/sys/block/{name}/dev").decode().strip()
+        for name in os.listdir("/sys/block")
+        if not name.startswith(("ram", "zram"))
+        and os.path.exists(f"/sys/block/{name}/dev")
+        and int(host.read(f"/sys/block/{name}/size"))
+    ]
+    if not found:
+        raise HostError("cannot limit io: this host shows no disk in /sys/block. Fix: leave io unset.")
+    return found

@@ -1,0 +1,140 @@
+"""The steps that take a new process from its birth in a jail to the first instruction of its payload.
+
+The order matters. It joins the cgroup while it has the descriptors for that, loses every descriptor that it
+should not have before it loses the privileges that keep others from inspecting it, and only then follows
+paths that the jail may have chosen.
+"""
+
+import errno
+import os
+from collections.abc import Sequence
+from functools import lru_cache
+
+from pytest_jail.native import linux
+from pytest_jail.native.steps import ANYTHING, REPLY, Inline, Program, Record, Register, Step, call, received
+from pytest_jail.sandbox import privileges
+from pytest_jail.sandbox.cgroups.base import Cgroups
+from pytest_jail.sandbox.helper import write_steps
+from pytest_jail.sandbox.host import Identity
+from pytest_jail.sandbox.spec import Spec
+from pytest_jail.sandbox.tree import Tree
+from pytest_jail.values import Rlimit
+
+_NULL, _ARGV, _ENV = Register(3), Register(4), Register(5)
+_OPEN_NULL = [
+    call("openat", linux.AT_FDCWD, "/dev/null", os.O_RDWR | os.O_CLOEXEC, store=_NULL),
+    call("fcntl", _NULL, linux.F_DUPFD_CLOEXEC, 3, store=_NULL),
+]
+#: The operations whose failure is the caller's to hear of, as from subprocess.
+CHDIR, EXECUTE = "enter the working directory", "execute"
+SEARCH_ERRORS = (errno.EACCES, errno.ENOENT, errno.ENOTDIR)
+
+
+class Entry:
+    """The steps expect these descriptors: one for the init's use, the cgroups', then those to be mapped."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        tree: Tree,
+        identity: Identity,
+        cgroups: Cgroups,
+        cgroup_fds: list[int],
+        name: str,
+        rlimits: list[Rlimit],
+        cgroup_mounts: list[Step],
+    ) -> None:
+        self._tree = tree
+        self.umask = identity.umask
+        self.namespaces = linux.CLONE_NEWPID | linux.CLONE_NEWNS | linux.CLONE_NEWUTS | linux.CLONE_NEWIPC
+        self.namespaces |= linux.CLONE_NEWUSER if identity.rootless else 0
+        self.namespaces |= linux.CLONE_NEWNET if spec.settings.network != "host" else 0
+        self.cgroup_fds = cgroup_fds
+        self._name, self._unified, self._cgroup_mounts = name, cgroups.version == "v2", cgroup_mounts
+        self._cgroups = [received(1 + index) for index in range(len(cgroup_fds))]
+        self._join = cgroups.join_steps(name, self._cgroups)
+        self._resources = privileges.resource_steps(spec.settings, rlimits)
+        self._surrender = privileges.surrender_steps(spec.settings, identity)
+        self._filter = privileges.filter_steps(spec.settings)
+        self.for_fork = lru_cache(32)(self._for_fork)
+        self.for_command = lru_cache(32)(self._for_command)
+
+    def _arrange(self, targets: Sequence[int], carried: Sequence[Register]) -> list[Step]:
+        """Give the mapped descriptors their numbers, after moving all that still matter out of the way."""
+        sources = [received(1 + len(self._cgroups) + index) for index in range(len(targets))]
+        clear = max((2, *targets)) + 1
+        steps = [call("fcntl", it, linux.F_DUPFD_CLOEXEC, clear, store=it) for it in (*carried, *sources)]
+        for source, target in zip(sources, targets, strict=True):
+            steps += [
+                call("dup3", source, target, 0, to="pass a descriptor", on=str(target)),
+                call("close", source),
+            ]
+        return steps
+
+    def _for_fork(self, targets: tuple[int, ...], keep: frozenset[int], cwd: str) -> Program:
+        spared = Record(Inline(fd.to_bytes(4, "little")) for fd in (*targets, *keep))
+        return Program(
+            [
+                *self._join,
+                call("unshare", linux.CLONE_NEWCGROUP, to="create namespaces"),
+                call("setsid"),
+                *self._arrange(targets, [REPLY]),
+                _OPEN_NULL[0],
+                call("blank", _NULL, spared, len(spared), to="replace the inherited descriptors"),
+                call("close", _NULL),
+                *self._resources,
+                *self._surrender,
+                call("prctl", linux.PR_SET_DUMPABLE, 1),
+                *self._make_way(cwd),
+                call("chdir", cwd, to=CHDIR, on=cwd),
+                *self._filter,
+            ]
+        )
+
+    def _make_way(self, cwd: str) -> list[Step]:
+        """A working directory that the jail does not show is there, but empty."""
+        missing = []
+        while not self._tree.peek(self._tree.resolve(cwd)) and cwd != "/":
+            missing.append(call("mkdirat", linux.AT_FDCWD, cwd, 0o755, tolerate=ANYTHING))
+            cwd = os.path.dirname(cwd)
+        return missing[::-1]
+
+    def _for_command(
+        self,
+        argv: tuple[str | bytes, ...],
+        env: tuple[tuple[str, str], ...],
+        cwd: str,
+        targets: tuple[int, ...],
+        umask: int,
+        terminal: bool,
+        as_init: bool,
+        first: bool,
+    ) -> Program:
+        steps = list(self._join)
+        if as_init and self._unified:  # everything else is born in the cgroup
+            steps += write_steps(self._cgroups[0], f"{self._name}/cgroup.procs", "0", "join a cgroup")
+        # No other directory is open. One would be a way out, as a working directory of /proc/self/fd/N.
+        steps += [call("close", fd) for fd in self._cgroups]
+        steps.append(call("unshare", linux.CLONE_NEWCGROUP, to="create namespaces"))
+        if first:
+            steps += self._cgroup_mounts
+        steps += [call("setsid"), *self._arrange(targets, [REPLY, received(0)] if as_init else [])]
+        for fd in sorted({0, 1, 2}.difference(targets)):
+            steps += [*_OPEN_NULL, call("dup3", _NULL, fd, 0)]
+        if terminal:
+            steps.append(call("ioctl", 0, linux.TIOCSCTTY, 0, to="take the terminal"))
+        steps += [call("umask", umask), *self._resources, *self._surrender]
+        if as_init:  # a change of user has undone this
+            steps.append(call("prctl", linux.PR_SET_PDEATHSIG, linux.SIGKILL))
+        steps.append(call("chdir", cwd, to=CHDIR, on=cwd))
+        steps.append(call("copy", Record((*argv, 0)), 0, 0, store=_ARGV))
+        steps.append(call("copy", Record((*(f"{name}={value}" for name, value in env), 0)), 0, 0, store=_ENV))
+        steps += [call("rt_sigprocmask", linux.SIG_SETMASK, bytes(8), 0, 8), *self._filter]
+        program = os.fsdecode(argv[0])
+        paths = (
+            [program] if "/" in program else [os.path.join(it, program) for it in os.get_exec_path(dict(env))]
+        )
+        steps += [
+            call("execve", it, _ARGV, _ENV, tolerate=SEARCH_ERRORS, to=EXECUTE, on=program) for it in paths
+        ]
+        return Program(steps)

@@ -1,0 +1,105 @@
+"""Which environment variables go into a jail."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING
+
+from pytest_jail.sandbox import host
+from pytest_jail.settings import Settings
+
+if TYPE_CHECKING:
+    from pytest_jail.sandbox.cell import Cell
+
+#: Of the variables that the caller was started with, these go in. A name may end in ``*``.
+HARMLESS = (
+    *(
+        "PATH",
+        "PWD",
+        "SHELL",
+        "USER",
+        "LOGNAME",
+        "TMPDIR",
+        "LANG",
+        "LANGUAGE",
+        "LC_*",
+        "TZ",
+        "CI",
+        "BUILD_NUMBER",
+    ),
+    *("TERM", "COLORTERM", "COLUMNS", "LINES", "NO_COLOR", "FORCE_COLOR", "PY_COLORS", "SOURCE_DATE_EPOCH"),
+    *("PYTHON*", "PYTEST_*", "COVERAGE_*", "COV_CORE_*", "HYPOTHESIS_*", "VIRTUAL_ENV", "CONDA_PREFIX"),
+    *("TOX_ENV_NAME", "TOX_ENV_DIR", "TOX_WORK_DIR", "PYENV_ROOT", "PYENV_VERSION", "GITHUB_ACTIONS"),
+    *("LD_LIBRARY_PATH", "CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "PKG_CONFIG_PATH"),
+    *("OMP_*", "OPENBLAS_*", "MKL_*", "MPLBACKEND", "QT_QPA_PLATFORM", "DJANGO_SETTINGS_MODULE"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
+)
+#: A harmless pattern does not let these in: COVERAGE_TOKEN is no setting of coverage's.
+_SECRET_WORDS = ("TOKEN", "SECRET", "PASSWORD", "CREDENTIAL", "API_KEY")
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_treated_as_changed: set[str] = set()
+
+
+@cache
+def _started_with() -> dict[str, str]:
+    entries = os.fsdecode(host.read("/proc/self/environ")).split("\0") if sys.platform == "linux" else ()
+    return {name: value for name, _, value in (entry.partition("=") for entry in reversed(entries))}
+
+
+@lru_cache(4096)
+def _is_let_in(name: str, patterns: tuple[str, ...] | None) -> bool:
+    from fnmatch import fnmatchcase
+
+    if any(fnmatchcase(name, pattern) for pattern in patterns or ()):
+        return True
+    harmless = any(name.startswith(it[:-1]) if it.endswith("*") else name == it for it in HARMLESS)
+    return harmless and not any(word in name for word in _SECRET_WORDS)
+
+
+def _is_changed(name: str, value: str) -> bool:
+    return name in _treated_as_changed or _started_with().get(name) != value
+
+
+def changed_names() -> list[str]:
+    """The variables that code in this process has set."""
+    return [name for name, value in os.environ.items() if _is_changed(name, value)]
+
+
+def treat_as_changed(names: Iterable[str]) -> None:
+    """For a worker, which is started with what its controller's code has set."""
+    _treated_as_changed.update(names)
+
+
+def withheld(settings: Settings) -> list[str]:
+    """The names of the variables that ``inherited_environment`` keeps out."""
+    given = {"HOME", *dict(settings.env or ())}
+    return [
+        name
+        for name, value in os.environ.items()
+        if not (name in given or _is_changed(name, value) or _is_let_in(name, settings.pass_env))
+    ]
+
+
+def inherited_environment(cell: "Cell", current: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """For tests: the harmless set, ``pass_env``, whatever code in this process has set, and ``env``."""
+    patterns = cell.settings.pass_env
+    kept = {
+        name: value
+        for name, value in current.items()
+        if _is_changed(name, value) or _is_let_in(name, patterns)
+    }
+    return {"HOME": cell.home, **kept, **dict(cell.settings.env or ())}
+
+
+def minimal_environment(cell: "Cell") -> dict[str, str]:
+    """For untrusted code: a fixed few, ``pass_env`` and ``env``."""
+    env = {"PATH": _SYSTEM_PATH, "HOME": cell.home, "LANG": "C.UTF-8"}
+    if patterns := cell.settings.pass_env:
+        from fnmatch import fnmatchcase
+
+        env |= {
+            name: value for name, value in os.environ.items() if any(fnmatchcase(name, it) for it in patterns)
+        }
+    env.update(cell.settings.env or ())
+    return env

@@ -1,0 +1,42 @@
+"""From what was asked for to the limits in force on this host."""
+
+from pytest_jail.sandbox.cgroups.base import Cgroups
+from pytest_jail.sandbox.failures import failure
+from pytest_jail.settings import DEFAULT_OUTPUT, DEFAULT_PIDS, Settings
+from pytest_jail.verdicts import Limits
+
+_CONTROLLERS = {"memory": "memory", "cpus": "cpu", "pids": "pids", "cpu_time": "cpuacct", "io": "io"}
+
+
+def require(cgroups: Cgroups, controller: str, purpose: str) -> None:
+    if controller not in cgroups.fds:
+        if cgroups.fds:
+            raise failure(f"use the {controller} controller", purpose, 0)
+        raise failure("create a cgroup", purpose, cgroups.obstacle)
+
+
+def default_memory(cgroups: Cgroups, sharers: int) -> int:
+    return cgroups.memory_ceiling // (2 * sharers) >> 20 << 20
+
+
+def limits_for(settings: Settings, cgroups: Cgroups, sharers: int) -> Limits:
+    """A limit that was asked for and cannot be enforced is an error. A default one is left to rlimits."""
+    for name, controller in _CONTROLLERS.items():
+        if getattr(settings, name) is not None:
+            require(cgroups, controller, f"needed for the {name} limit")
+    asked = Limits(
+        settings.memory,
+        settings.cpus,
+        settings.pids,
+        settings.timeout,
+        settings.cpu_time,
+        settings.disk,
+        settings.output or DEFAULT_OUTPUT,
+        settings.io,
+    )
+    cgroups.check(asked, writes_to_host=any(mount.writable for mount in settings.mounts or ()))
+    return asked._replace(
+        memory_bytes=settings.memory
+        or (default_memory(cgroups, sharers) if "memory" in cgroups.fds else None),
+        pids=settings.pids or (DEFAULT_PIDS if "pids" in cgroups.fds else None),
+    )

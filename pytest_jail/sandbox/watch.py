@@ -1,0 +1,267 @@
+"""The supervisor's loop, and the verdict that it reaches from the kernel's counters and its own clock."""
+
+import os
+import select
+from collections.abc import Callable, Sequence
+from time import monotonic
+
+from pytest_jail.errors import JailError
+from pytest_jail.sandbox.cell import Cell
+from pytest_jail.sandbox.cgroups.base import Counters
+from pytest_jail.sandbox.process import Process
+from pytest_jail.text import format_size
+from pytest_jail.verdicts import Outcome, Usage, Verdict
+
+#: How often counters are read while a jail runs. A payload may wait for ever on a child that was killed.
+_TICK_SECONDS = 0.1
+_CHUNK = 1 << 16
+_CORES = os.cpu_count() or 1
+_NOTHING = Counters()
+
+
+class Watch:
+    """Times one piece of work in a jail. Several may share a cell, each used by one thread."""
+
+    def __init__(self, cell: Cell, stop: Callable[[], None] | None = None) -> None:
+        """``stop`` ends the work when a limit fires. By default it kills all the jail's processes."""
+        self.cell = cell
+        #: The limit that ended the work, if one has.
+        self.fired: Verdict | None = None
+        self._stop = stop or cell.kill
+        self._sinks: dict[int, Callable[[bytes], object]] = {}
+        self._output = 0
+        self._disk_was_full = False
+        self._broken = ""
+        self._before = _NOTHING
+        self._peak_is_own = True
+        self._sampled_memory = 0
+        if cell.used:
+            self._before = cell.cgroups.counters(cell.name, cell.limits)
+            self._peak_is_own = cell.reset_peak(self._before.peak_memory_bytes)
+        self._waiter = select.poll()
+        self._interest: object = None
+        self._holds = 0
+        self._held_seconds = self._held_since = 0.0
+        self._started = monotonic()
+        self._next_sample = self._started + self._sample_interval(0.0)
+
+    def capture(self, fd: int, sink: Callable[[bytes], object]) -> None:
+        """Feed what arrives on a pipe to ``sink``, counting it as output. The caller closes ``fd``."""
+        os.set_blocking(fd, False)
+        self._sinks[fd] = sink
+        self._interest = None
+
+    def count(self, size: int) -> int:
+        """Count bytes as output, and return how many of them are within the limit."""
+        room = max((self.cell.limits.output_bytes or size + self._output) - self._output, 0)
+        self._output += size
+        if size > room:
+            self._fire(Verdict.OUTPUT)
+        return min(size, room)
+
+    def held(self) -> "Watch":
+        """A context in which the timeout's clock stands still. The other limits go on applying."""
+        return self
+
+    def __enter__(self) -> None:
+        if not self._holds:
+            self._held_since = monotonic()
+        self._holds += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._holds -= 1
+        if not self._holds:
+            self._held_seconds += monotonic() - self._held_since
+
+    def wait(
+        self,
+        process: Process | None,
+        readable: Sequence[int] = (),
+        writable: Sequence[int] = (),
+        timeout: float | None = None,
+    ) -> list[int]:
+        """Return the descriptors that are ready, before any captured pipe is read.
+
+        The list is empty once the process has ended, a limit has fired or ``timeout`` has passed.
+        """
+        now = monotonic()
+        give_up = None if timeout is None else now + timeout
+        while True:
+            due = self._enforce(now)
+            if self.fired:
+                return []
+            end_fd = process.fileno() if process and process.returncode is None else -1
+            has_ended = process is not None and end_fd < 0
+            if (interest := (end_fd, *readable, None, *writable)) != self._interest:
+                self._listen(end_fd, readable, writable)
+                self._interest = interest
+            if give_up is not None:
+                due = min(due, give_up)
+            events = self._waiter.poll(0 if has_ended else max(due - now, 0) * 1000)
+            if ready := [fd for fd, _ in events if fd != end_fd and fd not in self._sinks]:
+                return ready
+            for fd, _ in events:
+                if fd != end_fd:
+                    self._read(fd)
+                elif process:
+                    process.wait()
+            now = monotonic()
+            if has_ended or (give_up is not None and now >= give_up):
+                return []
+
+    def _listen(self, end_fd: int, readable: Sequence[int], writable: Sequence[int]) -> None:
+        self._waiter = select.poll()
+        for fd in (*readable, *self._sinks, end_fd):
+            if fd >= 0:
+                self._waiter.register(fd, select.POLLIN)
+        for fd in writable:
+            self._waiter.register(fd, select.POLLOUT | (select.POLLIN if fd in readable else 0))
+
+    def _read(self, fd: int) -> int:
+        try:
+            data = os.read(fd, _CHUNK)
+        except BlockingIOError:
+            return 0
+        except OSError:  # how a terminal says that it has ended
+            data = b""
+        if not data:
+            del self._sinks[fd]
+            self._interest = None
+        elif allowed := self.count(len(data)):
+            self._sinks[fd](data[:allowed])
+        return len(data)
+
+    def drain(self) -> None:
+        """Read what the captured pipes hold now."""
+        for fd in list(self._sinks):
+            # No pipe holds more than this, so the rest comes from a writer that is still at work.
+            for _ in range((1 << 20) // 4096):
+                if not self._read(fd):
+                    break
+
+    def _enforce(self, now: float) -> float:
+        """Fire any limit that is due, and return when to look again."""
+        if now >= self._next_sample and not self.fired:
+            self.sample()
+        timeout = self.cell.limits.timeout_seconds
+        if timeout is None or self._holds:
+            return self._next_sample
+        deadline = self._started + self._held_seconds + timeout
+        if now >= deadline:
+            self._fire(Verdict.TIMEOUT)
+        return min(deadline, self._next_sample)
+
+    def sample(self) -> None:
+        """Look at the counters now, for instance before a teardown frees the disk that a test filled."""
+        counters = self._counters()
+        used = counters.cpu_seconds - self._before.cpu_seconds
+        self._next_sample = monotonic() + self._sample_interval(used)
+        if counters.oom_kills > self._before.oom_kills:
+            self._fire(Verdict.OOM)
+        elif used >= (self.cell.limits.cpu_seconds or float("inf")):
+            self._fire(Verdict.CPU_TIME)
+
+    def _sample_interval(self, used: float) -> float:
+        limit = self.cell.limits.cpu_seconds
+        return _TICK_SECONDS if limit is None else min(max((limit - used) / _CORES, 0.005), _TICK_SECONDS)
+
+    def _counters(self) -> Counters:
+        cell = self.cell
+        try:
+            counters = cell.cgroups.counters(cell.name, cell.limits)
+            self._disk_was_full |= cell.limits.disk_bytes is not None and cell.is_disk_full()
+        except OSError as error:
+            self._broken = f"cannot read the jail's counters: {error}"
+            self._fire(Verdict.BROKEN)
+            return self._before
+        self._sampled_memory = max(self._sampled_memory, counters.memory_bytes)
+        return counters
+
+    def _fire(self, verdict: Verdict) -> None:
+        if not self.fired:
+            self.fired = verdict
+            self._end(self._stop)
+
+    def _end(self, stop: Callable[[], None]) -> None:
+        try:
+            stop()
+        except JailError as error:
+            self._broken = str(error)
+
+    def finish(
+        self, process: Process | None, *, completed: bool, last: bool = True, no_space: bool = False
+    ) -> Outcome:
+        """Reach the verdict. Callers apply ``on_throttle``, and ignore ``pids`` and ``disk`` for a pass.
+
+        ``completed``: the payload gave its result, so its end is no crash. ``last``: name and kill what is
+        still running. ``no_space``: the payload says that it failed with ENOSPC.
+        """
+        wall = monotonic() - self._started
+        leaked: tuple[str, ...] = ()
+        if last and not self.fired:
+            leaked = self.cell.processes(but=process)
+            self._end(self.cell.kill)
+        if process and process.returncode is None and (last or not completed):
+            process.poll()
+        self.drain()
+        self._disk_was_full |= no_space and self.cell.limits.disk_bytes is not None
+        now, before = self._counters(), self._before
+        peak = now.peak_memory_bytes
+        if not self._peak_is_own and peak <= before.peak_memory_bytes:
+            peak = max(before.memory_bytes, self._sampled_memory)
+        usage = Usage(
+            max(peak, self._sampled_memory) or (process.peak_memory_bytes if process else 0),
+            now.cpu_seconds - before.cpu_seconds or (process.cpu_seconds if process else 0.0),
+            wall,
+            max(now.throttled_seconds - before.throttled_seconds, 0.0),
+            max(now.throttled_periods - before.throttled_periods, 0),
+        )
+        verdict, message = self._judge(now, usage, None if completed else process, completed)
+        return Outcome(verdict, message, self.cell.limits, usage, leaked)
+
+    def _judge(
+        self, now: Counters, usage: Usage, ended: Process | None, completed: bool
+    ) -> tuple[Verdict, str]:
+        limits = self.cell.limits
+        if now.oom_kills > self._before.oom_kills:
+            peak = format_size(min(usage.peak_memory_bytes, limits.memory_bytes or usage.peak_memory_bytes))
+            if not now.at_memory_limit:
+                return (
+                    Verdict.BROKEN,
+                    f"the machine or an enclosing cgroup ran out of memory; the jail's peak was {peak}",
+                )
+            return Verdict.OOM, f"out of memory: limit {format_size(limits.memory_bytes or 0)}, peak {peak}"
+        if self.fired is Verdict.TIMEOUT:
+            return Verdict.TIMEOUT, f"timed out: limit {limits.timeout_seconds:g} s"
+        if limits.cpu_seconds and usage.cpu_seconds >= limits.cpu_seconds:
+            return (
+                Verdict.CPU_TIME,
+                f"out of CPU time: limit {limits.cpu_seconds:g} s, used {usage.cpu_seconds:.2f} s",
+            )
+        if self.fired is Verdict.OUTPUT:
+            return Verdict.OUTPUT, f"too much output: limit {format_size(limits.output_bytes or 0)}"
+        if self._broken or (ended and ended.orphaned):
+            return Verdict.BROKEN, self._broken or "the jail's init has died"
+        cause: tuple[Verdict, str] | None = None
+        if now.refused_forks > self._before.refused_forks:
+            cause = Verdict.PIDS, f"too many processes and threads: limit {limits.pids}"
+        elif self._disk_was_full:
+            cause = Verdict.DISK, f"out of disk space: limit {format_size(limits.disk_bytes or 0)}"
+        if not completed:
+            return Verdict.CRASHED, f"crashed: {_ending(ended)}" + (f" ({cause[1]})" if cause else "")
+        throttled = usage.throttled_periods >= 2 and usage.throttled_seconds >= 0.05 * usage.wall_seconds
+        if throttled and (not cause or self.cell.settings.on_throttle == "fail"):
+            held = f"held back {usage.throttled_seconds:.2f} s in {usage.throttled_periods} periods"
+            return Verdict.THROTTLED, f"throttled: limit {limits.cpus:g} cpus, {held}"
+        return cause or (Verdict.OK, "")
+
+
+def _ending(process: Process | None) -> str:
+    import signal
+
+    if process is None or process.returncode is None:
+        return "it gave no result"
+    if process.returncode >= 0:
+        return f"exited with status {process.returncode} and no result"
+    names = {int(it): it.name for it in signal.Signals}
+    return f"killed by {names.get(-process.returncode, f'signal {-process.returncode}')}"

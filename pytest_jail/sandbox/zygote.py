@@ -1,0 +1,99 @@
+"""A clean interpreter that is started once and forked into each jail. zygote_server.py is its side."""
+
+import _thread
+import contextlib
+import marshal
+import os
+import sys
+from collections.abc import Mapping
+
+import _cffi_backend
+
+from pytest_jail.errors import JailError
+from pytest_jail.native import channel
+from pytest_jail.sandbox import runtime
+from pytest_jail.sandbox.cell import Cell, Passage
+from pytest_jail.sandbox.estate import loader_environment
+from pytest_jail.sandbox.process import Process
+
+_START = (
+    "import sys; size = len(sys.path); sys.path += sys.argv[2:]; "
+    "from pytest_jail.sandbox.zygote_server import serve; serve(sys.argv[1], size)"
+)
+
+
+class Zygote:
+    """It has none of this process's memory, environment or descriptors, and never hears from a jail."""
+
+    def __init__(self, entry: str) -> None:
+        """``entry`` is ``package.module:function``. The module is imported once, outside any jail."""
+        self._entry = entry
+        self._lock = _thread.RLock()
+        self._pid = self._owner = 0
+
+    def start(self) -> None:
+        """Let the interpreter start up now, beside other work. ``fork`` does this when needed."""
+        with self._lock:
+            if self._owner == os.getpid():
+                return
+            package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+            places = [os.path.dirname(package), os.path.dirname(str(_cffi_backend.__file__))]
+            self._socket, theirs = channel.socket_pair()
+            self._errors, sink = os.pipe()
+            try:
+                self._pid = os.posix_spawn(
+                    sys.executable,
+                    [sys.executable, "-I", "-c", _START, self._entry, *places],
+                    {"LANG": "C.UTF-8", **loader_environment()},
+                    file_actions=[
+                        (os.POSIX_SPAWN_DUP2, *it) for it in ((theirs.fileno(), 0), (sink, 1), (sink, 2))
+                    ],
+                    setsid=True,
+                    setsigmask=(),
+                )
+            finally:
+                theirs.close()
+                os.close(sink)
+            self._owner = os.getpid()
+        runtime.on_close(self.close)
+
+    def fork(self, cell: Cell, *, env: Mapping[str, str], cwd: str, fds: Mapping[int, int]) -> Process:
+        """Call the function in the jail. ``fds`` maps numbers there to descriptors here."""
+
+        def forker(passage: Passage) -> int:
+            request = marshal.dumps(
+                (passage.namespaces, passage.code, dict(env), passage.foreign, len(passage.fds))
+            )
+            passed = [passage.pidfd, *passage.fds, *([] if passage.cgroup is None else [passage.cgroup])]
+            with self._lock:
+                try:
+                    channel.send(self._socket, len(request).to_bytes(4, "little") + request, passed)
+                    answer = self._socket.recv(4)
+                except ConnectionError:
+                    answer = b""
+                except BaseException:  # the answer would be taken for that of the next request
+                    self.close()
+                    raise
+                if not answer:
+                    said = os.fsdecode(os.read(self._errors, 1 << 16)).strip().rpartition("\n")[2]
+                    self.close()
+                    raise JailError(
+                        f"the clean interpreter for untrusted code has died: {said or 'it was killed'}"
+                    )
+            if (pid := int.from_bytes(answer, "little", signed=True)) < 0:
+                raise OSError(-pid, os.strerror(-pid))
+            return pid
+
+        self.start()
+        process = cell.admit(forker, cwd, fds, frozenset())
+        assert process
+        return process
+
+    def close(self) -> None:
+        with self._lock:
+            if self._owner == os.getpid():
+                self._owner = 0
+                channel.hang_up(self._socket)
+                os.close(self._errors)
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(self._pid, 0)

@@ -1,0 +1,43 @@
+"""Build the native part, on Linux only: elsewhere the plugin installs and stays out of the way."""
+
+import os
+import shlex
+import sys
+import sysconfig
+from glob import glob
+
+from setuptools import find_packages, setup
+from setuptools.command.build_ext import build_ext
+
+NATIVE = "pytest_jail/native"
+FREESTANDING = "-O2 -s -static -nostdlib -ffreestanding -fno-stack-protector -fno-pie -no-pie -Wall"
+
+
+class BuildWithInit(build_ext):
+    """Compile the init program first, because the extension carries it as bytes."""
+
+    def build_extension(self, extension):
+        init = os.path.abspath(os.path.join(self.build_temp, "jail-init"))
+        compiler = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC"))
+        self.mkpath(self.build_temp)
+        self.spawn([*compiler, *FREESTANDING.split(), "-o", init, f"{NATIVE}/init.c"])
+        with open(init, "rb") as program, open(f"{init}.inc", "w") as listing:
+            listing.write(",".join(map(str, program.read())))
+        extension.include_dirs += [self.build_temp, NATIVE]
+        extension.depends += glob(f"{NATIVE}/*.[ch]")
+        super().build_extension(extension)
+
+
+layout = {
+    "packages": [*find_packages(include=["pytest_jail*"]), "pytest_jail.recipes"],
+    "package_dir": {"pytest_jail": "pytest_jail", "pytest_jail.recipes": "rootfs"},
+}
+if sys.platform == "linux":
+    setup(
+        **layout,
+        cffi_modules=[f"{NATIVE}/build.py:builder"],
+        cmdclass={"build_ext": BuildWithInit},
+        options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    )
+else:
+    setup(**layout)

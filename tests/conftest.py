@@ -1,0 +1,39 @@
+import contextlib
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import callers
+from support.host import program, require
+
+
+@pytest.fixture(params=callers.kinds())
+def caller(request, tmp_path_factory):
+    """Starts programs as root or as an ordinary user, and fails the test if they leave cgroups behind."""
+    home = tmp_path_factory.mktemp("home")
+    with contextlib.closing(callers.Caller(request.param, tmp_path_factory.getbasetemp(), home)) as it:
+        yield it
+
+
+@pytest.fixture(scope="session")
+def busybox_root(tmp_path_factory):
+    """A root like Alpine's: busybox behind absolute symlinks, musl, and no Python."""
+    busybox = program("busybox")
+    loaders = list(Path("/lib").glob("ld-musl-*.so.1"))
+    require(loaders, "musl is not installed")
+    root = tmp_path_factory.mktemp("busybox") / "root"
+    for directory in ("bin", "dev", "etc", "lib", "proc", "root", "run", "sys", "tmp", "usr/bin", "var"):
+        (root / directory).mkdir(parents=True)
+    shutil.copy(busybox, root / "bin/busybox")
+    shutil.copy(loaders[0], root / "lib")
+    for name in set(subprocess.check_output([busybox, "--list"], text=True).split()) - {"busybox"}:
+        (root / "bin" / name).symlink_to("/bin/busybox")
+    (root / "var/run").symlink_to("/run")
+    (root / "tmp").chmod(0o1777)
+    (root / "etc/os-release").write_text("ID=busybox\n")
+    (root / "etc/passwd").write_text("root:x:0:0:root:/root:/bin/sh\n")
+    (root / "etc/group").write_text("root:x:0:\n")
+    root.parent.chmod(0o755)
+    tmp_path_factory.getbasetemp().chmod(0o711)
+    return root
