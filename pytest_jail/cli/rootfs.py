@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pytest_jail.cli.options import Parser
 from pytest_jail.errors import SettingError
 from pytest_jail.recipes import RECIPES
+from pytest_jail.sandbox.cleanup import remove_directory
 from pytest_jail.sandbox.images.unpack import blaming, unpack
-from pytest_jail.sandbox.trees import remove_tree
 from pytest_jail.text import printable
 from pytest_jail.values import suggest
 
@@ -80,7 +80,7 @@ def _make(directory: str, build: Callable[[str], str]) -> None:
             os.rename(root, target)
             os.utime(target)
     finally:
-        remove_tree(work)
+        remove_directory(work)
 
 
 def _move(source: str, target: str) -> None:

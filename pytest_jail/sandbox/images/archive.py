@@ -1,6 +1,7 @@
 """Reading a hostile tar archive once, from front to back, in bounded memory."""
 
 import bz2
+import contextlib
 import gzip
 import hashlib
 import io
@@ -24,6 +25,8 @@ else:
 LIMIT_VARIABLE = "PYTEST_JAIL_IMAGE_LIMIT"
 DEFAULT_LIMIT = 16 << 30
 CHUNK = 1 << 18
+#: The comment on the first member of an exported layer, which other readers ignore.
+STAMP, VERSION = "pytest-jail layer ", "1"
 #: tarfile holds a member's extended headers and sparse map in memory.
 _LARGEST_HEADER = 16 << 20
 _MOST_GLOBAL_HEADERS = 64
@@ -36,6 +39,14 @@ COMPRESSIONS: dict[str, tuple[bytes, Callable[..., Any]]] = {
     ".bz2": (b"BZh", bz2.open),
 }
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+
+
+def compressed(file: IO[bytes], name: str) -> contextlib.AbstractContextManager[Any]:
+    """Write to a file in the format that a name's suffix asks for."""
+    suffix = os.path.splitext(name)[1].lower()
+    if suffix in (".gz", ".tgz"):
+        return gzip.GzipFile("", "wb", 6, file, mtime=0)
+    return COMPRESSIONS[suffix][1](file, "wb") if suffix in COMPRESSIONS else contextlib.nullcontext(file)
 
 
 class Budget:
@@ -136,6 +147,9 @@ class Archive:
                 break
             if len(archive.pax_headers) > _MOST_GLOBAL_HEADERS:
                 raise ImageError(f"it has more than {_MOST_GLOBAL_HEADERS} global headers")
+            comment = member.pax_headers.get("comment", "")
+            if comment.startswith(STAMP) and comment != STAMP + VERSION:
+                raise ImageError(f"it is a {comment[:40]!r}, which needs a newer pytest-jail")
             cast(Any, archive).members.clear()
             self._budget.spend(max(0, archive.offset - start))
             self._horizon = archive.offset

@@ -95,7 +95,7 @@ def _fill(entry: str, build: Callable[[str], None]) -> str:
     """Have exactly one process build an entry, while any others wait for it."""
     import fcntl
 
-    from pytest_jail.sandbox.trees import remove_tree
+    from pytest_jail.sandbox.cleanup import remove_directory
 
     root, work = f"{entry}/root", f"{entry}.partial"
     if os.path.isdir(root):
@@ -104,14 +104,14 @@ def _fill(entry: str, build: Callable[[str], None]) -> str:
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
             if not os.path.isdir(root):
-                remove_tree(work)  # left by a process that was killed
-                remove_tree(entry)
+                remove_directory(work)  # left by a process that was killed
+                remove_directory(entry)
                 os.mkdir(work, 0o700)
                 build(work)
                 _flush(lock.fileno())
                 os.rename(work, entry)
         finally:
-            remove_tree(work)
+            remove_directory(work)
             # Closing is not enough if another thread has forked meanwhile.
             fcntl.flock(lock, fcntl.LOCK_UN)
     return root

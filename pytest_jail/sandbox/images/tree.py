@@ -10,10 +10,10 @@ import stat
 import tarfile
 from collections.abc import Callable
 
-from pytest_jail.sandbox import trees
+from pytest_jail.sandbox import safe_files
 from pytest_jail.sandbox.images import ImageError
 from pytest_jail.sandbox.images.archive import Archive, Budget
-from pytest_jail.sandbox.trees import WHITEOUT_PREFIX, Attributes
+from pytest_jail.sandbox.safe_files import WHITEOUT_PREFIX, Attributes
 
 _OPAQUE = ".wh..wh..opq"
 _MOST_SYMLINKS = 40
@@ -44,7 +44,7 @@ class Tree:
         self._devices: set[str] = set()
         #: What the current layer has made, which its own whiteouts do not touch.
         self._fresh: set[str] = set()
-        self._fd = os.open(directory, trees.OPEN_DIRECTORY)
+        self._fd = os.open(directory, safe_files.OPEN_DIRECTORY)
 
     def __enter__(self) -> "Tree":
         return self
@@ -79,18 +79,15 @@ class Tree:
         if not opaque and path not in self._fresh:
             self._remove(path)
         elif path in self._directories:
-            for name in self._list(path):
+            for name in safe_files.list_directory(self._fd, path or "."):
                 self.hide(_join(path, name), False)
 
     def finish(self) -> None:
         for path in reversed(self._directories):  # a child always came after its parent
-            fd = os.open(path or ".", trees.OPEN_DIRECTORY, dir_fd=self._fd)
             try:
-                self._directories[path].apply(fd)
+                safe_files.finish_directory(self._fd, path or ".", self._directories[path])
             except (ValueError, OverflowError) as error:
                 raise ImageError(f"cannot create {path!r}: {error}") from None
-            finally:
-                os.close(fd)
 
     def _resolve(self, path: str, create: bool) -> str:
         """The real place of a directory. Unless ``create`` is set, nothing need be there."""
@@ -112,16 +109,14 @@ class Tree:
                     continue
                 if create:
                     self._make_directory(step, self._directories.get(step, _IMPLIED))
-                elif len(step) > trees.LONGEST:
-                    raise ImageError(f"{path[:60]!r}... is more than {trees.LONGEST} bytes long")
+                elif len(step) > safe_files.LONGEST:
+                    raise ImageError(safe_files.describe_depth(path))
                 real = step
         return real
 
     def _admit(self, path: str) -> None:
-        if trees.too_deep(path):
-            raise ImageError(
-                f"{path[:60]!r}... is more than {trees.DEEPEST} levels deep or {trees.LONGEST} bytes long"
-            )
+        if safe_files.too_deep(path):
+            raise ImageError(safe_files.describe_depth(path))
         # An empty file takes an inode, and its path takes memory here.
         self._budget.spend(4096 + 16 * len(path))
         self._fresh.add(path)
@@ -156,13 +151,13 @@ class Tree:
             raise ImageError(f"the member {member.name!r} has the unknown type {member.type!r}")
 
     def _write(self, path: str, member: tarfile.TarInfo, archive: Archive) -> None:
-        fd = self._replace(path, lambda: os.open(path, trees.CREATE_FILE, 0o600, dir_fd=self._fd))
+        fd = self._replace(path, lambda: os.open(path, safe_files.CREATE_FILE, 0o600, dir_fd=self._fd))
         assert fd is not None
         try:
             for offset, data in archive.content(member):
                 if member.issparse():
                     self._budget.spend(4096)  # one byte after a hole takes a whole block
-                trees.write_at(fd, data, offset)
+                safe_files.write_at(fd, data, offset)
             if member.issparse():
                 os.ftruncate(fd, member.size)
             self._attributes(member, stat.S_IFREG).apply(fd)
@@ -190,16 +185,9 @@ class Tree:
             self._remove(path)
             return create()
 
-    def _list(self, path: str) -> list[str]:
-        fd = os.open(path or ".", trees.OPEN_DIRECTORY, dir_fd=self._fd)
-        try:
-            return os.listdir(fd)
-        finally:
-            os.close(fd)
-
     def _remove(self, path: str) -> None:
         if path in self._directories:
-            for name in self._list(path):
+            for name in safe_files.list_directory(self._fd, path or "."):
                 self._remove(_join(path, name))
             os.rmdir(path, dir_fd=self._fd)
             del self._directories[path]
@@ -214,7 +202,7 @@ class Tree:
         extended = tuple(
             (name, os.fsencode(value))
             for key, value in member.pax_headers.items()
-            if key.startswith(_EXTENDED) and trees.is_user_attribute(name := key.removeprefix(_EXTENDED))
+            if key.startswith(_EXTENDED) and safe_files.is_user_attribute(name := key.removeprefix(_EXTENDED))
         )
         owner = (member.uid, member.gid) if self._as_root else None
-        return Attributes(kind | member.mode & 0o7777, owner, int(member.mtime * 10**6) * 1000, extended)
+        return Attributes(kind | member.mode & 0o7777, owner, round(member.mtime * 10**6) * 1000, extended)

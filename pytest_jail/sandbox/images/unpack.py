@@ -5,7 +5,8 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 
-from pytest_jail.sandbox import trees
+from pytest_jail.sandbox import safe_files
+from pytest_jail.sandbox.cleanup import remove_directory
 from pytest_jail.sandbox.images import ImageError, holds_image
 from pytest_jail.sandbox.images.archive import Archive, Budget
 from pytest_jail.sandbox.images.manifests import Layer, find_layers, verify
@@ -60,6 +61,31 @@ def unpack_layers(layers: list[Layer], directory: str) -> None:
         tree.finish()
 
 
+def unpack_changes(source: str, directory: str) -> list[str]:
+    """Unpack one layer into an empty directory, and return the outermost paths that it hides below itself."""
+    hidden: set[tuple[str, ...]] = set()
+
+    def whiteout(path: str, opaque: bool) -> None:
+        if not path:
+            raise ImageError("it replaces the whole root, so use it as a rootfs")
+        if safe_files.too_deep(path):
+            raise ImageError(safe_files.describe_depth(path))
+        budget.spend(4096 * (1 + path.count("/")))
+        hidden.add(tuple(path.split("/")))
+
+    with blaming(source):
+        budget = Budget()
+        with Tree(directory, budget) as tree:
+            with open_archive(source, f"loading {os.path.basename(source)}", budget) as archive:
+                tree.apply(archive, whiteout)
+            tree.finish()
+    outermost: list[str] = []
+    for path in map("/".join, sorted(hidden)):
+        if not (outermost and path.startswith(f"{outermost[-1]}/")):
+            outermost.append(path)
+    return outermost
+
+
 def unpack(source: str, work: str, tag: str | None = None) -> str:
     """Unpack a file or an image's directory below the private directory ``work``, and return the root."""
     root = f"{work}/root"
@@ -88,7 +114,7 @@ def unpack(source: str, work: str, tag: str | None = None) -> str:
         os.rename(top, root)
     else:
         raise ImageError(f"it is a plain tarball, so it has no tag {tag!r}")
-    trees.remove_tree(outer)
+    remove_directory(outer)
     return root
 
 

@@ -1,6 +1,5 @@
 """Rules and plumbing for trees of files that came from an image or a jail."""
 
-import contextlib
 import errno
 import os
 import stat
@@ -17,6 +16,10 @@ CREATE_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
 
 def too_deep(path: str) -> bool:
     return path.strip("/").count("/") >= DEEPEST or len(os.fsencode(path)) > LONGEST
+
+
+def describe_depth(path: str) -> str:
+    return f"{path[:60]!r}... is more than {DEEPEST} levels deep or {LONGEST} bytes long"
 
 
 def harmless_mode(mode: int) -> int:
@@ -68,20 +71,29 @@ class Attributes(NamedTuple):
                 raise
 
 
-def remove_tree(path: str, directory: int | None = None) -> None:
-    """Remove a tree that we made, whatever its modes. shutil.rmtree stops at a read-only directory."""
-    with contextlib.suppress(FileNotFoundError):
-        try:
-            os.unlink(path, dir_fd=directory)
-        except IsADirectoryError:
-            os.chmod(path, 0o700, dir_fd=directory)
-            fd = os.open(path, OPEN_DIRECTORY, dir_fd=directory)
-            try:
-                for name in os.listdir(fd):
-                    remove_tree(name, fd)
-            finally:
-                os.close(fd)
-            os.rmdir(path, dir_fd=directory)
+def list_directory(directory: int, path: str = ".") -> list[str]:
+    """This opens the directory anew: the descriptor may be O_PATH, or be shared with another thread."""
+    fd = os.open(path, OPEN_DIRECTORY, dir_fd=directory)
+    try:
+        return os.listdir(fd)
+    finally:
+        os.close(fd)
+
+
+def finish_directory(directory: int, path: str, attributes: Attributes) -> None:
+    fd = os.open(path, OPEN_DIRECTORY, dir_fd=directory)
+    try:
+        attributes.apply(fd)
+    finally:
+        os.close(fd)
+
+
+def make_directories(directory: int, path: str, made: set[str], mode: int) -> None:
+    """Make a path's directories, where ``made`` holds those that exist and nothing else is in the way."""
+    if path and path not in made:
+        make_directories(directory, path.rpartition("/")[0], made, mode)
+        os.mkdir(path, mode, dir_fd=directory)
+        made.add(path)
 
 
 def write_at(fd: int, data: bytes, offset: int) -> None:

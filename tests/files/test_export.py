@@ -1,0 +1,105 @@
+"""Exported layers, and the plain copies that --jail-keep makes."""
+
+import os
+import subprocess
+import tarfile
+
+import pytest
+from support.cells import listing, sh
+from support.tarballs import describe, member, names, tar, umoci
+
+from pytest_jail.errors import JailError
+from pytest_jail.sandbox.export import copy_changes, export_layer
+from pytest_jail.sandbox.snapshots import load_layer, take_snapshot
+from pytest_jail.settings import Settings
+
+
+def test_umoci_builds_the_tree_that_the_jail_saw(busy_cell, cells, data_root, project, tmp_path):
+    branch = cells(take_snapshot(busy_cell))
+    sh(branch, "cd /data; rm -r moved/sub edited; mkdir tree; echo back >tree/a")
+    export_layer(branch, tmp_path / "layer.tar")
+    with tarfile.open(tmp_path / "base.tar", "w") as base:
+        base.add(data_root, ".")
+        base.add(project)
+
+    image = f"{tmp_path}/layout:x"
+    umoci("init", "--layout", tmp_path / "layout")
+    umoci("new", "--image", image)
+    for layer in ("base.tar", "layer.tar"):
+        umoci("raw", "add-layer", "--image", image, tmp_path / layer)
+    umoci("unpack", "--rootless", "--image", image, tmp_path / "bundle")
+
+    applied = tmp_path / "bundle/rootfs"
+    seen = listing(branch, "/data", project)
+    assert "/data/tree/a" in seen
+    assert listing(cells(settings=Settings(rootfs=str(applied)), writable=()), "/data", project) == seen
+    assert (applied / "data/one").samefile(applied / "data/two")
+    assert not [name for name in names(applied) if ".wh." in name]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "start"), [("tar", b"././@Pax"), ("tgz", b"\x1f\x8b"), ("xz", b"\xfd7z"), ("zst", b"(\xb5/")]
+)
+def test_a_layer_loads_again(busy_cell, cells, project, tmp_path, suffix, start):
+    path = tmp_path / f"layer.{suffix}"
+    export_layer(busy_cell, path)
+    assert path.read_bytes().startswith(start)
+    assert listing(cells(load_layer(path)), "/data", "/tmp") == listing(busy_cell, "/data", "/tmp")
+    assert listing(cells(load_layer(path)), project) == listing(busy_cell, project)
+
+
+def test_gnu_tar_reads_a_layer(busy_cell, tmp_path):
+    export_layer(busy_cell, tmp_path / "layer.tar")
+    done = subprocess.run(["tar", "-xOf", tmp_path / "layer.tar", "data/holes"], capture_output=True)
+    assert (len(done.stdout), done.stderr) == (3000001, b"")
+    assert (tmp_path / "layer.tar").stat().st_size < 100_000
+
+
+def test_an_untouched_jail_gives_an_empty_layer(cell, cells, tmp_path):
+    export_layer(cell, tmp_path / "layer.tar")
+    assert (tmp_path / "layer.tar").read_bytes() == bytes(1024)
+    assert listing(cells(load_layer(tmp_path / "layer.tar")), "/data") == listing(cell, "/data")
+
+
+def test_layers_from_other_tools(cells, tmp_path):
+    path = tmp_path / "layer.tar"
+    path.write_bytes(tar("data/tree/new", "data/tree/.wh..wh..opq", "data/tree/sub/.wh.b", "data/.wh.kept"))
+    assert sh(cells(load_layer(path)), "cd /data; echo * tree/*") == "again edited removed tree tree/new\n"
+    path.write_bytes(tar(".wh..wh..opq"))
+    with pytest.raises(JailError, match="replaces the whole root"):
+        load_layer(path)
+    path.write_bytes(tar(member("a", pax_headers={"comment": "pytest-jail layer 2"})))
+    with pytest.raises(JailError, match="needs a newer pytest-jail"):
+        load_layer(path)
+
+
+def test_a_failed_export_leaves_the_old_file(cell, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/layer.tar").write_text("old")
+    sh(cell, "touch /data/.wh.kept")
+    with pytest.raises(JailError, match=r"'/data/\.wh\.kept': in a layer, such a name means a deletion"):
+        export_layer(cell, tmp_path / "out/layer.tar")
+    assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["old"]
+    with pytest.raises(JailError, match="not a regular file"):
+        export_layer(cell, tmp_path / "out")
+    with pytest.raises(JailError, match="missing or not writable"):
+        export_layer(cell, tmp_path / "nowhere/layer.tar")
+
+
+def test_copy_changes(busy_cell, project, tmp_path):
+    kept = tmp_path / "kept"
+    assert copy_changes(busy_cell, kept) == ["/data/fifo"]
+    assert (kept / "data/edited").read_text() == "edited\nmore\n"
+    assert (kept / "data/moved/sub/b").read_text() == "tree/sub/b\n"
+    assert (kept / "data/link").read_text() == "symbolic link to '/etc/passwd'\n"
+    assert (kept / str(project)[1:] / "src/module.py").read_text() == "x = 2\n"
+    assert os.listdir(kept / "data/empty") == []
+    assert {facts[0][0] for facts in describe(kept).values()} == {"d", "-"}
+    with pytest.raises(JailError, match="not an empty directory"):
+        copy_changes(busy_cell, kept)
+
+
+def test_nothing_to_copy_makes_no_directory(cell, tmp_path):
+    sh(cell, "rm /data/removed")
+    assert copy_changes(cell, tmp_path / "kept") == []
+    assert not (tmp_path / "kept").exists()

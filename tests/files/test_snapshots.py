@@ -1,0 +1,112 @@
+"""Snapshots and the branches that share them."""
+
+import gc
+import mmap
+import os
+import random
+import subprocess
+
+import pytest
+from support.cells import listing, sh
+
+from pytest_jail.sandbox.changes import changes
+from pytest_jail.sandbox.export import export_layer
+from pytest_jail.sandbox.snapshots import MOST_LAYERS, load_layer, take_snapshot
+
+
+def disk_space(*snapshots):
+    layers = {layer for snapshot in snapshots for layer in snapshot.layers}
+    return int(subprocess.check_output(["du", "-csB1", *layers]).split()[-2])
+
+
+@pytest.mark.guest
+def test_branches_start_alike_and_part(busy_cell, cells, project):
+    snapshot = take_snapshot(busy_cell)
+    frozen = listing(busy_cell, "/data", "/tmp", project)
+    sh(busy_cell, "echo later >/data/edited")
+    one, other = cells(snapshot), cells(snapshot)
+    sh(one, f"rm /data/one; echo mine >{project}/notes")
+    assert changes(one) == [("/data/one", "deleted"), (f"{project}/notes", "added")]
+    assert changes(other) == []
+    assert listing(other, "/data", "/tmp", project) == frozen
+
+
+def test_100_branches_take_the_space_of_one(cell, cells):
+    def space(branches):
+        """The snapshot, and the filesystem that each branch writes to."""
+        usages = [os.fstatvfs(branch.overlays()[0].upper) for branch in branches]
+        return disk_space(snapshot) + sum((it.f_blocks - it.f_bfree) * it.f_frsize for it in usages)
+
+    sh(cell, "yes | head -c 200000000 >/data/large")
+    snapshot = take_snapshot(cell)
+    branches = [cells(snapshot)]
+    one = space(branches)
+    for number in range(99):
+        branches.append(cells(snapshot))
+        assert sh(branches[-1], f"echo {number} >/data/mine; tail -c 2 /data/large") == "y\n"
+    assert 200_000_000 < one < space(branches) < 1.1 * one
+
+
+def test_snapshots_of_one_jail_share_what_is_unchanged(cell, cells):
+    sh(cell, "yes | head -c 5000000 >/data/large; rm /data/removed")
+    first = take_snapshot(cell)
+    assert take_snapshot(cell, previous=first) is first
+    sh(cell, "echo 2 >/data/small")
+    second = take_snapshot(cell, previous=first)
+    assert disk_space(first, second) < 1.1 * disk_space(first)
+    assert listing(cells(second), "/data") == listing(cell, "/data") != listing(cells(first), "/data")
+    assert take_snapshot(cells(second), second) is second
+
+
+def test_a_write_through_a_mapping_is_not_missed(cell, cells):
+    sh(cell, "echo old >/data/mapped")
+    fd = os.open("data/mapped", os.O_RDWR, dir_fd=cell.root())
+    with open(fd, "r+b"), mmap.mmap(fd, 0) as mapping:
+        mapping[:1] = b"o"
+        first = take_snapshot(cell)
+        mapping[:3] = b"new"
+        assert sh(cells(take_snapshot(cell, previous=first)), "cat /data/mapped") == "new\n"
+    assert sh(cells(first), "cat /data/mapped") == "old\n"
+
+
+def test_directories_go_with_their_last_snapshot(cell, cells):
+    sh(cell, "mkdir -p /data/a/b; chmod 0 /data/a/b /data/a; rm /data/removed")
+    snapshot = take_snapshot(cell)
+    layers = snapshot.layers
+    assert [os.path.isdir(layer) for layer in layers] == [True, True]
+    with pytest.raises(ValueError, match="not opened on this snapshot"):
+        take_snapshot(cell, snapshot)
+    del snapshot
+    gc.collect()
+    assert [os.path.isdir(layer) for layer in layers] == [False, False]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_long_line_of_branches_matches_one_jail(cells, project, tmp_path, seed):
+    """The same random steps in one jail, and in a chain that is snapshotted, merged, exported and loaded."""
+    chance = random.Random(seed)
+    paths = ["tree", "tree/sub", "tree/sub/b", "tree/a", "again", "again/sub", "kept", "new", "new/sub"]
+    paths = [f"/data/{path}" for path in paths] + [f"{project}/{path}" for path in ("src", "src/module.py")]
+    verbs = ["rm -rf {0}", "mkdir -p {0}", "mv -T {0} {1}", "echo {2} >{0}", "rm -rf {0}; mkdir {0}"]
+    verbs += ["rm -rf {0}; ln -s missing/x {0}", "rm -rf {0}; touch {0}"]
+
+    def contents(cell):
+        return sh(
+            cell, f"cd /; find data {project} | sort; find data {project} -type f | sort | xargs -r cat"
+        )
+
+    plain, branch, snapshot = cells(), cells(), None
+    for step in range(16):
+        script = "".join(
+            f"{{ {chance.choice(verbs).format(*chance.sample(paths, 2), step)}; }} 2>/dev/null || true\n"
+            for _ in range(4)
+        )
+        for cell in (plain, branch):
+            sh(cell, script)
+        snapshot = take_snapshot(branch, snapshot)
+        assert len(snapshot.layers) <= MOST_LAYERS + 1
+        branch = cells(snapshot)
+        assert contents(branch) == contents(plain)
+    for cell in (plain, branch):
+        export_layer(cell, tmp_path / "layer.tar")
+        assert contents(cells(load_layer(tmp_path / "layer.tar"))) == contents(plain)
