@@ -4,7 +4,7 @@ from cffi import FFI
 
 SYSTEM_CALLS = """
     brk capset chdir close close_range dup3 execve fchmodat fchownat fcntl fsconfig fspick ioctl kill mkdirat
-    mmap mount mount_setattr move_mount mprotect mremap open_tree openat pidfd_open pivot_root prctl
+    lseek mmap mount mount_setattr move_mount mprotect mremap open_tree openat pidfd_open pivot_root prctl
     prlimit64 rt_sigprocmask seccomp setdomainname setfsgid setfsuid setgroups sethostname setresgid
     setresuid setsid socket symlinkat umask umount2 unlinkat unshare utimensat write
 """

@@ -254,7 +254,8 @@ static _Noreturn void be_init(struct request *jail)
     must(CALL(close_range, 1, ~0u));
     struct pollfd waits[] = {{0, POLLIN}, {must(CALL(signalfd4, -1, &all, sizeof all, SFD_CLOEXEC)), POLLIN}};
     for (;;) {
-        CALL(ppoll, waits, 2);
+        if (CALL(ppoll, waits, 2) == -EINVAL)
+            leave(125);
         /* Requests come first: a process is named for tracking before it is told to start. */
         if (waits[0].revents) {
             serve_in_jail(receive(0));

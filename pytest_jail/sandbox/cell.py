@@ -15,6 +15,7 @@ from pytest_jail.native import channel, linux
 from pytest_jail.native.steps import MOST_RECEIVED, Program, Register, call, received
 from pytest_jail.sandbox import entry, host
 from pytest_jail.sandbox.cgroups.base import Counters
+from pytest_jail.sandbox.descriptors import Kept, examine
 from pytest_jail.sandbox.failures import failure, step_failure
 from pytest_jail.sandbox.limits import limits_for, require
 from pytest_jail.sandbox.plan import NAME, Order, Plan
@@ -28,6 +29,7 @@ from pytest_jail.verdicts import Limits
 _PATIENCE_MILLISECONDS = 60_000
 _MOST_NAMED = 20
 _EMPTY = channel.encode(channel.EMPTY)
+_NOTHING_KEPT = Kept()
 _PLACEHOLDER = NAME.encode()
 
 
@@ -162,10 +164,10 @@ class Cell:
         def forker(passage: Passage) -> int:
             return forking.fork(*passage[:-1], env, passage.foreign)
 
-        return self.admit(forker, cwd, fds, forking.safe_to_keep(keep) if keep else keep)
+        return self.admit(forker, cwd, fds, examine(keep) if keep else _NOTHING_KEPT)
 
     def admit(
-        self, forker: Callable[[Passage], int], cwd: str, fds: Mapping[int, int], keep: frozenset[int]
+        self, forker: Callable[[Passage], int], cwd: str, fds: Mapping[int, int], keep: Kept = _NOTHING_KEPT
     ) -> Process | None:
         """Take in the process that ``forker`` makes. It returns that process's pid, or 0 within it."""
         way = self._plan.entry

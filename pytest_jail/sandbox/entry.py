@@ -14,13 +14,14 @@ from pytest_jail.native import linux
 from pytest_jail.native.steps import ANYTHING, REPLY, Inline, Program, Record, Register, Step, call, received
 from pytest_jail.sandbox import privileges
 from pytest_jail.sandbox.cgroups.base import Cgroups
+from pytest_jail.sandbox.descriptors import Kept, Reader
 from pytest_jail.sandbox.helper import write_steps
 from pytest_jail.sandbox.host import Identity
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.sandbox.tree import Tree
 from pytest_jail.values import Rlimit
 
-_NULL, _ARGV, _ENV = Register(3), Register(4), Register(5)
+_FILE, _NULL, _ARGV, _ENV = map(Register, range(2, 6))
 _OPEN_NULL = [
     call("openat", linux.AT_FDCWD, "/dev/null", os.O_RDWR | os.O_CLOEXEC, store=_NULL),
     call("fcntl", _NULL, linux.F_DUPFD_CLOEXEC, 3, store=_NULL),
@@ -71,8 +72,8 @@ class Entry:
             ]
         return steps
 
-    def _for_fork(self, targets: tuple[int, ...], keep: frozenset[int], cwd: str) -> Program:
-        spared = Record(Inline(fd.to_bytes(4, "little")) for fd in (*targets, *keep))
+    def _for_fork(self, targets: tuple[int, ...], keep: Kept, cwd: str) -> Program:
+        spared = Record(Inline(fd.to_bytes(4, "little")) for fd in (*targets, *keep.fds))
         return Program(
             [
                 *self._join,
@@ -82,6 +83,7 @@ class Entry:
                 _OPEN_NULL[0],
                 call("blank", _NULL, spared, len(spared), to="replace the inherited descriptors"),
                 call("close", _NULL),
+                *(step for reader in keep.readers for step in self._reopen(reader)),
                 *self._resources,
                 *self._surrender,
                 call("prctl", linux.PR_SET_DUMPABLE, 1),
@@ -90,6 +92,17 @@ class Entry:
                 *self._filter,
             ]
         )
+
+    def _reopen(self, reader: Reader) -> list[Step]:
+        """What the jail cannot open by itself stays shared, as a fixture's other files are."""
+        if not self._tree.showing(reader.path):
+            return []
+        return [
+            call("openat", linux.AT_FDCWD, reader.path, os.O_RDONLY, store=_FILE, tolerate=ANYTHING),
+            call("lseek", _FILE, reader.offset, os.SEEK_SET, tolerate=[errno.EBADF]),
+            call("dup3", _FILE, reader.fd, os.O_CLOEXEC, tolerate=[errno.EBADF]),
+            call("close", _FILE, tolerate=[errno.EBADF]),
+        ]
 
     def _make_way(self, cwd: str) -> list[Step]:
         """A working directory that the jail does not show is there, but empty."""

@@ -2,13 +2,12 @@
 
 import _thread
 import os
-import stat
 import struct
 import sys
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
-from pytest_jail.native import channel, linux
+from pytest_jail.native import linux
 from pytest_jail.native._native import ffi, lib
 from pytest_jail.native.steps import Inline, Low, Program, Record, Register, Step, call
 from pytest_jail.sandbox import host
@@ -100,18 +99,6 @@ def _environment(variables: tuple[tuple[str, str], ...]) -> tuple[Program, dict[
         call("copy", environ, Record([Record((*entries, 0))]), 8),
     ]
     return Program(steps), encoded
-
-
-def safe_to_keep(fds: frozenset[int]) -> frozenset[int]:
-    """Leave out directories, which lead to the whole of the host's tree, and the sandbox's own sockets."""
-    found = []
-    for fd in fds:
-        try:
-            if channel.is_ours(fd) or stat.S_ISDIR(os.fstat(fd).st_mode):
-                found.append(fd)
-        except OSError:  # it is closed, and its number may be anyone's by the time of the fork
-            found.append(fd)
-    return fds.difference(found) if found else fds
 
 
 def fork(

@@ -83,6 +83,11 @@ class Tree:
             path = os.path.dirname(path)
         return self.nodes[path]
 
+    def showing(self, path: str) -> Node | None:
+        """The mount through which the host's own file is seen at ``path``, if there is one."""
+        node = self.enclosing(path)
+        return node if node.source == node.target and not node.special else None
+
     def peek(self, path: str) -> Item | None:
         """What a jail will find at a resolved path. A host file's content is left out."""
         node = self.enclosing(path)

@@ -83,7 +83,7 @@ class View:
                 )
 
     def _open_way(self, path: str) -> str:
-        """Resolve a path in the jail, and put an empty directory over one on the way that we cannot search."""
+        """Resolve a path in the jail, covering any directory on the way that we cannot search."""
         path = self.tree.resolve(path)
         for step in (*_ancestors(path), path):
             node = self.tree.enclosing(step)
@@ -140,13 +140,8 @@ class View:
     def _link(self, target: str) -> Item:
         return self.tree.directory._replace(mode=stat.S_IFLNK | 0o777, content=os.fsencode(target))
 
-    def _showing(self, path: str) -> Node | None:
-        """The mount through which the host's own file is seen at ``path``, if there is one."""
-        node = self.tree.enclosing(path)
-        return node if node.source == node.target and not node.special else None
-
     def _show_at_own_path(self, path: str, kind: Kind) -> None:
-        node = self._showing(path)
+        node = self.tree.showing(path)
         if node and node.guarded and (barrier := _barrier(path)):
             if barrier != path:
                 self._mount(barrier, Node(Kind.EMPTY))
@@ -156,7 +151,7 @@ class View:
         self._show(path, self._open_way(path), kind, owner=owner)
 
     def _hide(self, path: str, kind: Kind) -> None:
-        node = self._showing(path)
+        node = self.tree.showing(path)
         if node and os.path.exists(path) and not (node.guarded and _barrier(os.path.dirname(path))):
             if os.path.isdir(path):
                 self._mount(path, Node(kind))

@@ -85,7 +85,7 @@ class Zygote:
             return pid
 
         self.start()
-        process = cell.admit(forker, cwd, fds, frozenset())
+        process = cell.admit(forker, cwd, fds)
         assert process
         return process
 
