@@ -1,11 +1,11 @@
 """The pytest plugin's entry point. PYTEST_DONT_REWRITE
 
-Every run of pytest loads this, so it imports little and registers the real plugins only once a
-test may be jailed.
+Every run of pytest loads this, so it imports little, and activation.py registers the real plugins
+only once a test may be jailed.
 """
 
-import sys
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -25,37 +25,61 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     options.add_options(parser)
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None, None, None]:
-    from pytest_jail.plugin import options
+    from pytest_jail.plugin import activation, options
+    from pytest_jail.plugin.shared_files import shared_files
 
-    _register_untrusted(early_config)
-    yield
+    activation.before_conftests(early_config)
+    with shared_files(early_config).opening():
+        yield
     options.refuse_unknown_flags(parser, args)
 
 
-def pytest_configure(config: pytest.Config) -> None:
-    from pytest_jail.plugin import options
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
+    from pytest_jail.plugin import activation
 
-    for line in options.MARKERS:
-        config.addinivalue_line("markers", line)
-    options.run_settings(config)
-    _register_untrusted(config)
-    if options.jails_every_test(config):
-        _register_jailed_tests(config)
+    activation.before_main(config)
+    return (yield)
+
+
+@pytest.hookimpl(specname="pytest_cmdline_main", tryfirst=True)
+def pytest_supervise_worker(config: pytest.Config) -> int | None:
+    """Under ``--jail-scope=worker``, a worker's process runs no session: it supervises the fork that does."""
+    from pytest_jail.plugin import activation
+
+    return activation.supervise(config)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    from pytest_jail.plugin import activation
+
+    activation.configure(config)
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
+    from pytest_jail.plugin.shared_files import shared_files
+
+    with shared_files(session.config).opening():
+        return (yield)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    from pytest_jail.plugin.uncollected import is_uncollected
+
+    return is_uncollected(config, collection_path) or None
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_collection_finish(session: pytest.Session) -> Generator[None, None, None]:
-    config = session.config
-    if config.pluginmanager.has_plugin("jail-tests") or any(map(_is_marked, session.items)):
-        from pytest_jail.plugin import selection
+    from pytest_jail.plugin import activation
 
-        selection.check(session.items)
-        if not config.option.jail_untrusted:
-            _register_jailed_tests(config)
+    activation.after_collection(session, any(map(_is_marked, session.items)))
     return (yield)
 
 
@@ -64,11 +88,7 @@ def pytest_runtest_call(item: pytest.Item) -> None:
     if _is_marked(item):
         from pytest_jail.plugin import selection
 
-        if not selection.was_selected(item) and item.get_closest_marker("nojail") is None:
-            raise pytest.UsageError(
-                "the jail marker was added after collection, too late to jail the test; "
-                "add it with a decorator, pytestmark or pytest_collection_modifyitems"
-            )
+        selection.refuse_late_marker(item)
 
 
 @pytest.fixture
@@ -87,29 +107,3 @@ def _is_marked(item: pytest.Item) -> bool:
                 return True
         node = node.parent
     return False
-
-
-def _register_untrusted(config: pytest.Config) -> None:
-    from pytest_jail.plugin import options
-
-    if options.flag_value(config, "untrusted") and not config.pluginmanager.has_plugin("jail-untrusted"):
-        if sys.platform != "linux":
-            from pytest_jail.plugin.unsupported import refusal
-
-            raise pytest.UsageError(refusal())
-        from pytest_jail.plugin.untrusted import UntrustedModules
-
-        config.pluginmanager.register(UntrustedModules(config), "jail-untrusted")
-
-
-def _register_jailed_tests(config: pytest.Config) -> None:
-    if config.pluginmanager.has_plugin("jail-tests"):
-        return
-    if sys.platform == "linux":
-        from pytest_jail.plugin.protocol import JailedTests
-
-        config.pluginmanager.register(JailedTests(config), "jail-tests")
-    else:
-        from pytest_jail.plugin.unsupported import Unsupported
-
-        config.pluginmanager.register(Unsupported(), "jail-tests")

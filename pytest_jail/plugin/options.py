@@ -15,8 +15,9 @@ MARKERS = (
     "nojail: exempt the test from --jail and from outer jail markers.",
     "grade(points=1, hidden=False): what the test is worth to `pytest-jail grade`.",
 )
-SETTINGS = pytest.StashKey[Settings]()
+_SETTINGS = pytest.StashKey[Settings]()
 _FLAGS = {name: "--jail-" + name.replace("_", "-") for name in DEFINITIONS}
+_KEYS = {f"jail_{name}": name for name in DEFINITIONS}
 #: The flags that are not settings: their value's name, whether they repeat, and their help.
 _OTHER_FLAGS = {
     "--jail-untrusted": ("NAME", True, "`import NAME` loads that module in a jail; the tests stay outside"),
@@ -26,6 +27,8 @@ _OTHER_FLAGS = {
     "--jail-keep": ("DIR", False, "save what each failed test wrote, tmp_path included"),
     "--jail-cgroup": ("PATH", False, "a delegated cgroup to create jails under"),
 }
+#: The names of all our flags in ``config.option``.
+DESTS = frozenset(flag[2:].replace("-", "_") for flag in ("--jail", *_FLAGS.values(), *_OTHER_FLAGS))
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -69,16 +72,35 @@ def flag_path(config: pytest.Config, name: str) -> str | None:
     return os.path.normpath(os.path.join(config.invocation_params.dir, os.path.expanduser(str(value))))
 
 
+def usage_count(config: pytest.Config) -> int | None:
+    """The N of ``--jail-usage``."""
+    text: str | None = config.option.jail_usage
+    if text is not None and not re.fullmatch(r"[0-9]{1,9}", text):
+        raise pytest.UsageError(f"--jail-usage={text}: expected how many tests to show, or 0 for all")
+    return None if text is None else int(text)
+
+
+def worker_specs(config: pytest.Config) -> list[str]:
+    """In xdist's controller, a ``--tx`` for each worker. Empty in any other process."""
+    option = config.option
+    if getattr(option, "dist", "no") == "no" or not option.tx or option.collectonly:
+        return []
+    from xdist.workermanage import parse_tx_spec_config  # type: ignore[import-untyped]
+
+    return list(parse_tx_spec_config(config))
+
+
 def jails_every_test(config: pytest.Config) -> bool:
     """Whether ``--jail`` was given or implied."""
-    if config.option.jail_untrusted:
-        if config.option.jail:
+    explicit = config.option.jail or config.known_args_namespace.jail
+    if flag_value(config, "untrusted"):
+        if explicit:
             raise pytest.UsageError(
                 "--jail cannot be combined with --jail-untrusted, whose tests stay outside to judge the "
                 "module; drop --jail, and the other --jail-* flags apply to the module's jail"
             )
         return False
-    return config.option.jail or any(flag_value(config, name) is not None for name in DEFINITIONS)
+    return explicit or any(flag_value(config, name) is not None for name in DEFINITIONS)
 
 
 def jails_workers(config: pytest.Config) -> bool:
@@ -87,21 +109,44 @@ def jails_workers(config: pytest.Config) -> bool:
 
 
 def run_settings(config: pytest.Config) -> Settings:
-    """Flags over ``-o`` over the ini file. Raises UsageError for a bad value or an unknown key."""
-    if SETTINGS not in config.stash:
+    """Flags over ``-o`` over the ini file. Raises UsageError for a bad value."""
+    if _SETTINGS not in config.stash:
         here = config.invocation_params.dir
         settings = Settings()
+        overrides = _overrides(config)
         if config.inipath:
-            overridden = _overrides(config)
-            keys = [key for key in _ini_table(config) if _is_ours(key) and key not in overridden]
+            keys = [key for key in _ini_table(config) if key in _KEYS and key not in overrides]
             given = {key: _ini_value(config, key) for key in keys}
-            settings = _parse_keys(config, given, config.inipath.parent, str(config.inipath))
-        settings = _parse_keys(config, _overrides(config), here, "-o").over(settings)
+            settings = _parse_keys(given, config.inipath.parent, str(config.inipath))
+        settings = _parse_keys(overrides, here, "-o").over(settings)
         for name, flag in _FLAGS.items():
             if (value := flag_value(config, name)) is not None:
                 settings = checked({name: value}, here, flag).over(settings)
-        config.stash[SETTINGS] = settings
-    return config.stash[SETTINGS]
+        config.stash[_SETTINGS] = settings
+    return config.stash[_SETTINGS]
+
+
+def settle(config: pytest.Config) -> None:
+    """Check it all, now that conftest files have added their own options and had their say."""
+    overrides = _overrides(config)
+    for key in (*overrides, *_ini_table(config)):
+        if re.match(r"jail($|[-_])", key.lower()) and key not in _KEYS:
+            try:
+                config.getini(key)  # another plugin's, perhaps
+            except ValueError:
+                flag = "--" + key.replace("_", "-")
+                is_flag = flag == "--jail" or flag in _OTHER_FLAGS
+                hint = f"put {flag} in addopts" if is_flag else suggest(key.lower(), _KEYS)
+                origin = "-o" if key in overrides else config.inipath
+                raise pytest.UsageError(f"{origin}: unknown key {key!r}; {hint}") from None
+    if _SETTINGS in config.stash:
+        del config.stash[_SETTINGS]
+    run_settings(config)
+    usage_count(config)
+    flag_path(config, "report")
+    flag_path(config, "cgroup")
+    if (keep := flag_path(config, "keep")) and os.path.lexists(keep) and not os.path.isdir(keep):
+        raise pytest.UsageError(f"--jail-keep: {keep} is not a directory")
 
 
 def checked(given: Mapping[str, object], base: os.PathLike[str], origin: str) -> Settings:
@@ -112,13 +157,9 @@ def checked(given: Mapping[str, object], base: os.PathLike[str], origin: str) ->
         raise pytest.UsageError(f"{origin}: {error}") from None
 
 
-def _is_ours(key: str) -> bool:
-    return key.lower().startswith(("jail_", "jail-"))
-
-
 def _overrides(config: pytest.Config) -> dict[str, object]:
     pairs = (text.partition("=") for text in config.known_args_namespace.override_ini or ())
-    return {key: value for key, _, value in pairs if _is_ours(key)}
+    return {key: value for key, _, value in pairs}
 
 
 def _ini_table(config: pytest.Config) -> Mapping[str, object]:
@@ -137,22 +178,12 @@ def _ini_value(config: pytest.Config, key: str) -> object:
     return value
 
 
-def _parse_keys(
-    config: pytest.Config, table: Mapping[str, object], base: os.PathLike[str], origin: str
-) -> Settings:
-    given = {}
-    for key, value in table.items():
-        name = key.removeprefix("jail_")
-        if name in DEFINITIONS:
-            given[name] = _from_text(value, DEFINITIONS[name].many) if isinstance(value, str) else value
-            continue
-        try:
-            config.getini(key)  # another plugin's, perhaps
-        except ValueError:
-            hint = suggest(key.lower(), [f"jail_{name}" for name in DEFINITIONS])
-            if (flag := "--" + key.replace("_", "-")) in _OTHER_FLAGS:
-                hint = f"put {flag} in addopts"
-            raise pytest.UsageError(f"{origin}: unknown key {key!r}; {hint}") from None
+def _parse_keys(table: Mapping[str, object], base: os.PathLike[str], origin: str) -> Settings:
+    given = {
+        name: _from_text(value, DEFINITIONS[name].many) if isinstance(value, str) else value
+        for key, value in table.items()
+        if (name := _KEYS.get(key))
+    }
     return checked(given, base, origin)
 
 

@@ -1,19 +1,175 @@
-"""What a jail's end leaves on a test's report: ``report.jail``, plain data that xdist can carry."""
+"""What a jail's end leaves on a test's report: ``report.jail``, plain data that xdist can carry.
+
+Every record has ``verdict`` and ``message``. The rest is there only if someone will read it.
+"""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_jail.verdicts import Outcome
+from pytest_jail.errors import JailError
+from pytest_jail.plugin import internals, options
+from pytest_jail.verdicts import Outcome, Verdict
+
+if TYPE_CHECKING:
+    from pytest_jail.sandbox.cell import Cell
+    from pytest_jail.sandbox.changes import Mark
+
+MOST_CHANGES = 10_000
+_MOST_DISCARDED = 6
+#: Python and pytest write these by themselves, and nobody misses them.
+_BY_PRODUCTS = frozenset({"__pycache__", ".pytest_cache", ".hypothesis"})
+_KEY = pytest.StashKey["Recorder"]()
 
 
-def attach(item: pytest.Item, report: pytest.TestReport, outcome: Outcome, cell: object) -> None:
+def attach(item: pytest.Item, report: pytest.TestReport, outcome: Outcome, cell: "Cell | None") -> None:
     """Put the verdict on the report that carries it. Call it while ``cell``, if any, is open.
 
-    Set ``report.outcome`` first: a failed test's files are kept.
+    Set the report's outcome and text first: a failed test's files are kept.
     """
-    report.jail = {  # type: ignore[attr-defined]
-        "verdict": outcome.verdict.value,
-        "message": outcome.message,
-        "limits": outcome.limits._asdict(),
-        "usage": outcome.usage._asdict(),
-        "leaked_processes": list(outcome.leaked_processes),
-    }
+    if _KEY not in item.config.stash:
+        item.config.stash[_KEY] = Recorder(item.config)
+    failure = report.longreprtext if report.failed else None
+    report.jail = item.config.stash[_KEY].record(item.nodeid, outcome, failure, cell)  # type: ignore[attr-defined]
+
+
+class Recorder:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._project = str(config.rootpath).rstrip("/") + "/"
+        self._keep = options.flag_path(config, "keep")
+        self._lists_changes = config.option.jail_report is not None
+        wanted = (
+            config.option.jail_report,
+            config.option.jail_usage,
+            getattr(config.option, "xmlpath", None),
+        )
+        self._has_figures = any(wanted)
+        #: For a jail that tests share: its files as the last test left them, and what is known already.
+        self._cell: Cell | None = None
+        self._mark: Mark | None = None
+        self._old_temporary: set[str] = set()
+        self._discarded: set[str] = set()
+
+    def record(
+        self, nodeid: str, outcome: Outcome, failure: str | None, cell: "Cell | None"
+    ) -> dict[str, Any]:
+        """``failure`` is the text of the test's failure, if it failed."""
+        record: dict[str, Any] = {"verdict": outcome.verdict.value, "message": outcome.message}
+        if outcome.verdict is not Verdict.OK:
+            # Being throttled is not why a test failed, unless its failure says so.
+            bystander = outcome.verdict is Verdict.THROTTLED and outcome.message not in (
+                failure or outcome.message
+            )
+            record["decisive"] = not bystander
+        if self._has_figures:
+            record["limits"] = {name: it for name, it in outcome.limits._asdict().items() if it is not None}
+            record["usage"] = outcome.usage._asdict()
+        if outcome.leaked_processes or self._lists_changes:
+            record["leaked_processes"] = list(outcome.leaked_processes)
+        if self._lists_changes:
+            record["changes"] = []
+        if cell is not None:
+            try:
+                self._add_files(record, nodeid, failure is not None, cell)
+            except (JailError, OSError) as error:
+                record["trouble"] = f"cannot list or keep the test's files: {error}"
+        return record
+
+    def _add_files(self, record: dict[str, Any], nodeid: str, failed: bool, cell: "Cell") -> None:
+        scope = cell.spec.settings.scope
+        self._follow(cell)
+        if scope != "worker" and (discarded := self.discarded(cell)):
+            record["discarded"] = discarded
+        if self._lists_changes:
+            from pytest_jail.sandbox.changes import changes
+
+            found = changes(cell, self._mark, MOST_CHANGES + 1, skip=self._is_stale)
+            record["changes"] = [{"path": _utf8(it.path), "kind": it.kind} for it in found[:MOST_CHANGES]]
+            if len(found) > MOST_CHANGES:
+                record["changes_truncated"] = True
+        if failed and self._keep:
+            from pytest_jail.plugin.keep import keep_files
+
+            if kept := keep_files(cell, nodeid, self._keep, self._mark, self._is_stale):
+                record["kept"] = _utf8(kept)
+        if scope in ("module", "worker"):
+            self.start_anew(cell)
+
+    def _follow(self, cell: "Cell") -> None:
+        if cell is not self._cell:
+            self._cell, self._mark, self._old_temporary, self._discarded = cell, None, set(), set()
+
+    def start_anew(self, cell: "Cell") -> None:
+        """What the jail holds now is not the next test's doing."""
+        if not (self._lists_changes or self._keep):
+            return
+        from pytest_jail.sandbox.changes import changes, mark
+
+        self._follow(cell)
+        # Looking into every earlier tmp_path after each test would take quadratic time.
+        if base := self._base_temp():
+            made = changes(cell, skip=self._all_but_new_children(base))
+            self._old_temporary.update(it.path for it in made if os.path.dirname(it.path) == base)
+        self._mark = mark(cell, skip=self._is_stale)
+
+    def _base_temp(self) -> str | None:
+        given = self._config.option.basetemp
+        return internals.base_temp(self._config) or (given and os.path.realpath(given))
+
+    def _all_but_new_children(self, folder: str) -> Callable[[str], bool]:
+        return lambda path: (
+            path in self._old_temporary
+            or not (f"{folder}/".startswith(f"{path}/") or path.rpartition("/")[0] == folder)
+        )
+
+    def _is_stale(self, path: str) -> bool:
+        return path in self._old_temporary or path.rpartition("/")[2] in _BY_PRODUCTS
+
+    def discarded(self, cell: "Cell") -> list[str]:
+        """A few of the project's files that the jail has changed, and that were not yet named."""
+        for overlay in cell.overlays():
+            target = overlay.target + "/"
+            is_project = self._project.startswith(target) or target.startswith(self._project)
+            if is_project and overlay.target != "/" and _has_files(overlay.upper):
+                break
+        else:
+            return []
+        from pytest_jail.sandbox.changes import changes
+
+        self._follow(cell)
+        base = self._base_temp()
+
+        def skip(path: str) -> bool:
+            if not path.startswith(self._project):
+                return not self._project.startswith(f"{path}/")
+            name = path.rpartition("/")[2]
+            return (
+                path in self._discarded
+                or path == base
+                or name in _BY_PRODUCTS
+                or name.startswith(".coverage")
+            )
+
+        paths = [it.path for it in changes(cell, limit=MOST_CHANGES, skip=skip)]
+        self._discarded.update(paths)
+        inside = [path.removeprefix(self._project) for path in paths if path.startswith(self._project)]
+        return [_utf8(path) for path in inside[:_MOST_DISCARDED]]
+
+
+def _has_files(directory: int) -> bool:
+    try:
+        fd = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=directory)
+    except PermissionError:
+        return True
+    try:
+        return not _BY_PRODUCTS.issuperset(os.listdir(fd))
+    finally:
+        os.close(fd)
+
+
+def _utf8(path: str) -> str:
+    """xdist cannot carry the surrogates that stand for a file name's stray bytes."""
+    return os.fsencode(path).decode(errors="backslashreplace")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import pytest
 
 from pytest_jail.plugin import options
+from pytest_jail.plugin.resources import check_resources
 from pytest_jail.settings import DEFINITIONS, Settings
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ class _Choice(NamedTuple):
 
 _CHOICE = pytest.StashKey[_Choice]()
 _FINAL = pytest.StashKey[_Choice]()
+_PLANNED = pytest.StashKey[bool]()
 #: Values that only spell out a default, and so need no different jail.
 _DEFAULTS = {"network": "none", "seccomp": "default", "scope": "test"}
 
@@ -37,9 +39,16 @@ def requested_settings(item: pytest.Item) -> Settings:
     return _final(item).settings
 
 
-def was_selected(item: pytest.Item) -> bool:
-    """Whether the item was known to need a jail before it began."""
-    return _FINAL in item.stash and item.stash[_FINAL].jailed
+def refuse_late_marker(item: pytest.Item) -> None:
+    """For an item with a jail marker that is about to be called: fail it if no jail was planned."""
+    __tracebackhide__ = True
+    planned = _PLANNED in item.config.stash and _final(item).jailed
+    if not planned and item.get_closest_marker("nojail") is None:
+        pytest.fail(
+            "the jail marker was added after collection, too late to jail the test; "
+            "add it with a decorator, pytestmark or pytest_collection_modifyitems",
+            pytrace=False,
+        )
 
 
 def check(items: Iterable[pytest.Item]) -> None:
@@ -47,7 +56,10 @@ def check(items: Iterable[pytest.Item]) -> None:
     shared: dict[os.PathLike[str], tuple[str, Settings]] = {}
     for item in items:
         try:
+            item.config.stash[_PLANNED] = True
             choice = _final(item)
+            if choice.jailed and choice.settings.scope != "worker":
+                check_resources(item.config, choice.settings, item.nodeid)
         except pytest.UsageError:
             # A missing rootfs or mount is a usual reason for a skipif, so a skipped test may have one.
             if not _skip_for_good(item):
