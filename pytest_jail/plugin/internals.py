@@ -19,6 +19,7 @@ Methods = Sequence[pluggy.HookImpl]
 HookCall = Callable[[str, Methods, Any, bool], Any]
 Section = tuple[str, str, str]
 
+_OWN_FRAMES = (__name__, "pytest_jail.plugin.protocol")
 #: For each module, the names that must be in it. ``Class.name`` may also be an instance's attribute.
 _NEEDED = {
     "_pytest.config": "create_terminal_writer",
@@ -77,12 +78,15 @@ def _private(module: str) -> Any:
 # Hooks
 
 
-def intercept_hooks(config: pytest.Config, route: HookCall) -> HookCall:
-    """Send every hook call to ``route``, outside all plugins' wrappers. Returns the real caller."""
+def hook_caller(config: pytest.Config) -> HookCall:
+    """What calls a list of a hook's implementations."""
+    return config.pluginmanager._inner_hookexec
+
+
+def intercept_hooks(config: pytest.Config, route: HookCall) -> None:
+    """Send every hook call to ``route``, outside all plugins' wrappers."""
     manager: Any = config.pluginmanager
-    real: HookCall = manager._inner_hookexec
     manager._inner_hookexec = route
-    return real
 
 
 def implementation(function: Callable[..., object], *, wrapper: bool = False) -> pluggy.HookImpl:
@@ -98,6 +102,16 @@ def with_function(method: pluggy.HookImpl, function: Callable[..., object]) -> p
 
 def is_interactive(call: pytest.CallInfo[None], report: pytest.TestReport) -> bool:
     return bool(_private("runner").check_interactive_exception(call, report))
+
+
+def drop_own_frames(call: pytest.CallInfo[None]) -> None:
+    """Unlink this package's frames from a traceback. Merely hidden, they would change how pytest cuts it."""
+    entry = call.excinfo.tb if call.excinfo else None
+    while entry is not None and (following := entry.tb_next) is not None:
+        if str(following.tb_frame.f_globals.get("__name__")).startswith(_OWN_FRAMES):
+            entry.tb_next = following.tb_next
+        else:
+            entry = following
 
 
 # Fixtures
@@ -286,6 +300,11 @@ def failed_subtests(item: Any, more: int = 0) -> int:
     key = _key(item)
     counts[key] += more
     return int(counts[key])
+
+
+def keep_subtest_parameters(report: Any, parameters: dict[str, object]) -> None:
+    """Undo the second ``repr`` that they get when a report is rebuilt from data."""
+    object.__setattr__(report.context, "kwargs", parameters)
 
 
 def _key(item: Any) -> Any:

@@ -35,9 +35,8 @@ class _Forked(BaseException):
 class JailedTests:
     def __init__(self, config: pytest.Config) -> None:
         internals.verify()
-        self._run = Run(config, internals.intercept_hooks(config, self._route))
+        self._run = Run(config, internals.hook_caller(config))
         self._run.handlers = {
-            "pytest_runtestloop": self._loop,
             "pytest_runtest_protocol": self._protocol,
             "pytest_runtest_setup": self._setup,
             "pytest_runtest_call": self._call,
@@ -53,17 +52,24 @@ class JailedTests:
         self._nextitem: pytest.Item | None = None
         self._setups: dict[tuple[object, ...], Methods] = {}
         self._unmute = contextlib.ExitStack()
+        if (session := config.pluginmanager.get_plugin("session")) and session.items:
+            self._take_over(session)
 
     def _route(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
         run = self._run
         return run.handlers.get(name, run.call)(name, methods, arguments, first)
 
-    def _loop(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
-        jailed = [item for item in arguments["session"].items if settings_for(item) is not None]
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._take_over(session)
+
+    def _take_over(self, session: pytest.Session) -> None:
+        """Not before collection has ended, since its errors would show this plugin's frames."""
+        internals.intercept_hooks(session.config, self._route)
+        jailed = [item for item in session.items if settings_for(item) is not None]
         self._run.view.add_tests({item.path for item in jailed})
         for item in jailed:
             vars(item).setdefault("runtest", refuse_to_run)
-        return self._run.call(name, methods, arguments, first)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
@@ -114,7 +120,7 @@ class JailedTests:
         run, item = self._run, arguments["item"]
         self._end_attempt()
         settings = settings_for(item)
-        if self._waiting and not sharing.can_join(self._waiting.first_item, item):
+        if (waiting := self._waiting) and not sharing.can_join(waiting.first_item or item, item):
             self._end_module()
         if settings is None:
             return run.call(name, methods, arguments, first)
@@ -218,6 +224,7 @@ class JailedTests:
         return []
 
     def _make_report(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        internals.drop_own_frames(arguments["call"])
         if attempt := self._attempt_at(arguments["item"]):
             return attempt.make_report(name, methods, arguments)
         return self._run.call(name, methods, arguments, first)

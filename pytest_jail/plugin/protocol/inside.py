@@ -50,7 +50,7 @@ class Inside:
             "pytest_runtest_setup": self._without_outsiders,
             "pytest_runtest_call": self._without_outsiders,
             "pytest_runtest_teardown": self._without_outsiders,
-            "pytest_runtest_makereport": self._without_outsiders,
+            "pytest_runtest_makereport": self._make_report,
             "pytest_runtest_logreport": self._log_subtest,
             "pytest_enter_pdb": self._enter_debugger,
             "pytest_leave_pdb": self._leave_debugger,
@@ -163,17 +163,19 @@ class Inside:
             extras["exception"] = standins.describe_exception(call.excinfo.value)
             if report.failed:
                 extras["missing"] = hints.missing_paths(call.excinfo.value)
+        if hasattr(report.longrepr, "toterminal"):
+            extras["drawn"] = True
         if added := internals.sections(item)[self._sections :]:
             self._sections += len(added)
             extras["sections"] = added
         if session.shouldstop or session.shouldfail:
             extras["stop"] = [str(session.shouldstop or ""), str(session.shouldfail or "")]
-        if len(item.own_markers) != self._marks and (expectation := _expected_kills(item)):
+        if len(item.own_markers) != self._marks and (expectation := expected_kills(item)):
             extras["xfail"] = expectation
         if self._junit and (recorded := relays.take_junit(item)):
             extras["junit"] = recorded
         self._settle(call.when == "teardown")
-        self._link.send_after_output("phase", self._serialize(report), extras)
+        self._link.send_after_output("phase", serialize(self._config, report, self._keywords), extras)
 
     def _settle(self, last: bool) -> None:
         """Send or write what would be lost if the jail ended now."""
@@ -182,25 +184,6 @@ class Inside:
         if last:
             self._run.files.flush()
         self._streams.flush()
-
-    def _serialize(self, report: pytest.TestReport) -> dict[str, object]:
-        config, attributes = self._config, vars(report)
-        if report.longrepr is not None or type(report) is not pytest.TestReport:
-            attributes = config.hook.pytest_report_to_serializable(config=config, report=report)
-            if type(attributes["longrepr"]) not in (dict, tuple, type(None)):
-                attributes["longrepr"] = str(attributes["longrepr"])
-        data = {
-            name: value
-            for name, value in attributes.items()
-            if name in _STANDARD or (name not in _IDENTITY and may_cross(name, value))
-        }
-        if len(report.keywords) != self._keywords:
-            data["keywords"] = dict.fromkeys(map(str, report.keywords), 1)
-        if report.user_properties:
-            data["user_properties"] = [
-                [part if is_plain(part) else str(part) for part in pair] for pair in report.user_properties
-            ]
-        return data
 
     def _stop(self, reason: BaseException | None) -> NoReturn:
         """Tear down this jail's fixtures, and tell pytest why the run is to end, if it does not know."""
@@ -221,9 +204,13 @@ class Inside:
     def _without_outsiders(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
         return self._run.call(name, self._run.casting.roles(methods).inside, arguments, first)
 
+    def _make_report(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        internals.drop_own_frames(arguments["call"])
+        return self._without_outsiders(name, methods, arguments, first)
+
     def _log_subtest(self, name: str, methods: Methods, arguments: Any, first: bool) -> list[object]:
         self._streams.flush()
-        data = self._serialize(arguments["report"])
+        data = serialize(self._config, arguments["report"], self._keywords)
         should_fail = self._link.ask("subtest", data, internals.failed_subtests(self._item))
         if should_fail:
             self._session.shouldfail = should_fail
@@ -261,7 +248,32 @@ class Inside:
             self._link.send("log", handler, text)
 
 
-def _expected_kills(item: pytest.Item) -> list[object] | None:
+def serialize(config: pytest.Config, report: pytest.TestReport, known_keywords: int) -> dict[str, object]:
+    """A report as ``checked_report`` takes it, without what pytest already knows."""
+    attributes = vars(report)
+    if report.longrepr is not None or type(report) is not pytest.TestReport:
+        attributes = config.hook.pytest_report_to_serializable(config=config, report=report)
+        if type(attributes["longrepr"]) not in (dict, tuple, type(None)):
+            attributes["longrepr"] = str(attributes["longrepr"])
+        if context := attributes.get("_subtest.context"):
+            context["kwargs"] = {
+                key: it if is_plain(it) else repr(it) for key, it in context["kwargs"].items()
+            }
+    data = {
+        name: value
+        for name, value in attributes.items()
+        if name in _STANDARD or (name not in _IDENTITY and may_cross(name, value))
+    }
+    if len(report.keywords) != known_keywords:
+        data["keywords"] = dict.fromkeys(map(str, report.keywords), 1)
+    if report.user_properties:
+        data["user_properties"] = [
+            [part if is_plain(part) else str(part) for part in pair] for pair in report.user_properties
+        ]
+    return data
+
+
+def expected_kills(item: pytest.Item) -> list[object] | None:
     """An xfail mark that was added in the jail, as far as it concerns kills, which pytest judges outside."""
     expected = internals.expected_failure(item)
     if expected is None or not isinstance(expected.raises, type | tuple | None):

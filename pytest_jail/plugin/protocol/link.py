@@ -81,6 +81,8 @@ class Link:
         with self._lock:
             while not self._commands:
                 self._receive()
+            if self._decoder.has_data():
+                self._quiet = False
             return self._commands.pop(0)
 
     def _receive(self) -> None:
@@ -94,5 +96,8 @@ class Link:
             self._decoder.feed(data)
         elif message[0]:
             self._answers[message[0]] = message[1]
-        elif message[1] != READING:
-            self._commands.append(message[1])
+        elif message[1] == READING:
+            self._quiet = False
+        else:
+            self._quiet, command = message[1]
+            self._commands.append(command)

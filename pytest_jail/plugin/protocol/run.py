@@ -2,6 +2,7 @@
 
 import functools
 import io
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -17,7 +18,10 @@ from pytest_jail.plugin.protocol.roles import Casting
 from pytest_jail.plugin.protocol.timers import Timers
 from pytest_jail.plugin.shared_files import shared_files
 from pytest_jail.plugin.view import view_of
+from pytest_jail.sandbox.cell import Cell
+from pytest_jail.sandbox.environment import inherited_environment
 
+CURRENT_TEST = "PYTEST_CURRENT_TEST"
 Handlers = dict[str, Callable[[str, Methods, Any, bool], Any]]
 
 
@@ -40,6 +44,8 @@ class Run:
         self.refusals: dict[str, str] = {}
         self.jailed_stdin = JailedStdin()
         self._positions: dict[pytest.Item, int] = {}
+        self._environment: dict[str, str] = {}
+        self._environment_inputs: object = None
 
     # These depend on plugins that are configured after this one.
 
@@ -63,6 +69,16 @@ class Run:
     def prepare(self) -> None:
         """Work out the above before a fork, which would otherwise do it again each time."""
         _ = self.colours, self.log_handlers, self.timers, self.stdin
+
+    def environment(self, cell: Cell) -> dict[str, str]:
+        """A jail's variables, but for the one that changes with each test. Equal ones are encoded once."""
+        variables = getattr(os.environ, "_data", os.environ).copy()
+        variables.pop(CURRENT_TEST.encode(), None)
+        inputs = (variables, cell.settings.env, cell.settings.pass_env, cell.home)
+        if inputs != self._environment_inputs:
+            self._environment_inputs, self._environment = inputs, inherited_environment(cell, os.environ)
+            self._environment.pop(CURRENT_TEST, None)
+        return self._environment
 
     def has_fixture_threads(self) -> bool:
         self.fixture_threads = [thread for thread in self.fixture_threads if thread.is_alive()]

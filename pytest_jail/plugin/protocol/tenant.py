@@ -15,9 +15,8 @@ from pytest_jail.plugin.channel import Decoder, Garbled, encode
 from pytest_jail.plugin.protocol.console import Console
 from pytest_jail.plugin.protocol.inherited import Inherited
 from pytest_jail.plugin.protocol.link import READING, Link
-from pytest_jail.plugin.protocol.run import Run
+from pytest_jail.plugin.protocol.run import CURRENT_TEST, Run
 from pytest_jail.plugin.streams import Streams
-from pytest_jail.sandbox.environment import inherited_environment
 from pytest_jail.sandbox.runtime import open_cell
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.sandbox.watch import Watch
@@ -33,7 +32,7 @@ _GRACE_SECONDS = 1.0
 class Tenant:
     """Owns the cell from ``__init__`` until ``close``."""
 
-    def __init__(self, run: Run, spec: Spec, first_item: pytest.Item) -> None:
+    def __init__(self, run: Run, spec: Spec, first_item: pytest.Item | None = None) -> None:
         self._run = run
         self._owned = contextlib.ExitStack()
         self.cell = self._owned.enter_context(open_cell(spec))
@@ -46,7 +45,7 @@ class Tenant:
         #: The settings in force, which a module's later tests can change.
         self.settings = spec.settings
 
-    def fork(self, shared: bool) -> Link | None:
+    def fork(self, shared: bool = False) -> Link | None:
         """Returns None in pytest, and the way back to pytest in the jail."""
         run = self._run
         run.prepare()
@@ -63,10 +62,12 @@ class Tenant:
         self._owned.callback(run.files.restore_offsets)
         quiet = not shared and not streams.has_captured()
         inherited = Inherited(run.view.temporary)
-        environment = inherited_environment(self.cell)
+        environment, current_test = run.environment(self.cell), os.environ.get(CURRENT_TEST)
         self.watch = Watch(self.cell)
         process = self.cell.fork(env=environment, cwd=_working_directory(), fds=streams.fds, keep=keep)
         if process is None:
+            if current_test:
+                os.environ[CURRENT_TEST] = current_test
             inherited.restore_inside()
             return Link(inner, streams.write_ends, quiet)
         self._process = process
@@ -80,10 +81,12 @@ class Tenant:
         self.watch = Watch(self.cell)
         self._messages = self._bytes = 0
         self._reading = False
-        self._start_reading()
+        quiet = not (self._console or self.streams.has_captured())
+        if not quiet:
+            self._start_reading()
         if self._console:
             self._console.follow(self.watch)
-        self.answer(0, command)
+        self.answer(0, [quiet, command])
 
     def _start_reading(self) -> None:
         if not self._reading:

@@ -28,6 +28,19 @@ class Phase(NamedTuple):
     error: BaseException | None
 
 
+class _Drawn:
+    """A failure that drew itself, as a doctest's does. pytest would put a mere string in its summary."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+    def toterminal(self, writer: Any) -> None:
+        writer.line(self._text)
+
+
 class Transcript:
     def __init__(self, run: Run, tenant: Tenant, item: pytest.Item, settings: Settings) -> None:
         self._run = run
@@ -87,6 +100,8 @@ class Transcript:
         if not isinstance(report, pytest.TestReport):
             raise Garbled("a report of no known kind")
         vars(report).pop("$report_type", None)
+        if "_subtest.context" in fields and hasattr(report, "context"):
+            internals.keep_subtest_parameters(report, fields["_subtest.context"]["kwargs"])
         return report
 
     def _on_phase(self, data: Any, extras: object) -> None:
@@ -98,6 +113,8 @@ class Transcript:
         item.user_properties[:] = report.user_properties
         if report.failed:
             self._add_hints(report, data["longrepr"], conform(extras.get("missing", []), [str]))
+        if "drawn" in extras and isinstance(report.longrepr, str):
+            report.longrepr = _Drawn(report.longrepr)  # type: ignore[assignment]
         self.phases[str(when)] = Phase(report, error)
         self._logged.clear()
         if when == "setup" and report.passed and not item.config.option.setuponly:

@@ -1,0 +1,19 @@
+import pytest
+
+pytestmark = pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came with pytest 9")
+
+
+def test_some_fail(subtests):
+    print("before")
+    for number in range(4):
+        with subtests.test("odd", number=number):
+            print("in", number)
+            if number == 2:
+                pytest.skip("two")
+            assert number % 2 == 0
+    print("after")
+
+
+def test_all_pass(subtests):
+    with subtests.test():
+        pass

@@ -1,0 +1,128 @@
+"""Suites that have never heard of jails give plain pytest's results, jailed whole or in part."""
+
+import pytest
+from support.differential import compare, run, write
+
+XDIST = ["xdist.plugin"]
+ALL = ("-rA", "-o", "junit_logging=all", "-o", "junit_family=legacy")
+
+
+def test_fixtures(case):
+    plain = compare(case("fixtures"), *ALL)
+    outcomes = plain.outcomes()
+    assert {word for name, word in outcomes.items() if "TestWideResources" in name} == {"passed"}
+    assert "fixture\ntest 0\ntest 1\ntest 2\n" in plain.output
+
+
+@pytest.mark.parametrize(
+    "options", ["--setup-show -s", "--setup-only", "--capture=sys -v", "--log-cli-level=INFO"]
+)
+def test_fixtures_under_options(case, options):
+    compare(case("fixtures"), *options.split(), modes=["--jail"])
+
+
+def test_fixtures_in_a_module_jail(case):
+    compare(case("fixtures"), *ALL, "test_builtin.py", "test_failing.py", modes=["--jail-scope=module"])
+
+
+def test_kinds_of_test(case):
+    plain = compare(
+        case("kinds"), *ALL, "--doctest-modules", modes=["--jail", "--mark-alternate", "--jail-scope=module"]
+    )
+    assert plain.outcomes()["TestCase::test_subtests"] == "failed"
+
+
+def test_results(case):
+    plain = compare(
+        case("results"), *ALL, "--showlocals", modes=["--jail", "--mark-alternate", "--jail-scope=module"]
+    )
+    assert {"passed", "failed", "skipped", "xfailed"} == set(plain.outcomes().values())
+    assert len(plain.warnings) >= 6
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "-W error --tb=short",
+        "--color=yes -vv",
+        "--capture=tee-sys --tb=line",
+        "--maxfail=2",
+        "-p no:logging -s",
+    ],
+)
+def test_results_under_options(case, options):
+    compare(case("results"), *options.split(), modes=["--jail"])
+
+
+def test_conftest_hooks(case):
+    plain = compare(case("hooks"), *ALL)
+    assert plain.outcomes()["TestSteps::test_second"] == "xfailed"
+
+
+def test_two_workers(case):
+    case("results")
+    compare(case("kinds"), "-n", "2", "--dist=loadfile", "--doctest-modules", plugins=XDIST)
+
+
+def test_plugins(case):
+    plugins = ["pytest_asyncio.plugin", "anyio.pytest_plugin", "_hypothesis_pytestplugin", "pytest_mock"]
+    plugins += ["pytest_randomly", "pytest_metadata.plugin", "pytest_html.plugin", "pytest_html.fixtures"]
+    project = case("plugins")
+    options = ["--randomly-seed=1", "--html=report.html", "-o", "asyncio_default_fixture_loop_scope=function"]
+    plain = compare(project, *options, "-rA", plugins=plugins, modes=["--jail"])
+    assert sorted(name for name, word in plain.outcomes().items() if word != "passed") == [
+        "test_asyncio[0]",
+        "test_hypothesis[3]",
+    ]
+    assert (project / "report.html").read_text().count("https://example.org/1") == 2  # the data and its link
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "pytest.exit('enough', returncode=7)",
+        "raise KeyboardInterrupt",
+        "request.session.shouldstop = 'no more'",
+    ],
+)
+def test_ending_the_run(project, ending):
+    source = f"""
+        import pytest
+
+        def test_first(): pass
+        def test_ends(request): {ending}
+        def test_never(): pass
+    """
+    plain = compare(write(project, test_it=source), modes=["--jail"], output="Keyboard" not in ending)
+    assert "test_never" not in plain.outcomes()
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came with pytest 9")
+def test_exit_first_within_subtests(case):
+    compare(case("kinds"), "-x", "test_subtests.py", modes=["--jail"])
+
+
+def test_last_failed_stepwise_and_durations(project):
+    source = """
+        import time
+
+        def test_slow(): time.sleep(0.2)
+        def test_bad(): assert 0
+        def test_good(): pass
+    """
+    write(project, test_it=source)
+    first = run(project, "--jail", "--sw", "--durations=0", "--durations-min=0.2")
+    assert first.outcomes() == {"test_slow": "passed", "test_bad": "failed"}
+    assert "call     test_it.py::test_slow" in first.output
+    assert run(project, "--jail", "--sw").outcomes() == {"test_bad": "failed"}
+    assert run(project, "--jail", "--lf").outcomes() == {"test_bad": "failed"}
+
+
+def test_log_file(case):
+    project = case("fixtures")
+    logs = []
+    for mode in ([], ["--jail"]):
+        run(project, "package", "--log-file=log.txt", *mode)
+        logs.append((project / "log.txt").read_text())
+    assert "down function" in logs[0]
+    assert logs[1] == logs[0]
