@@ -1,0 +1,87 @@
+"""Commands in a jail, beside the tools that isolate as much or less."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from harness import Race, command
+
+from pytest_jail import Jail
+
+TOOL = str(Path(sys.executable).with_name("pytest-jail"))
+
+
+def _root(folder):
+    subprocess.run([TOOL, "rootfs", "busybox", folder / "rootfs"], check=True, capture_output=True)
+    return folder / "rootfs"
+
+
+def _repeated(argv, count):
+    argv = [shutil.which(argv[0], path=f"{os.environ['PATH']}:/usr/sbin"), *map(str, argv[1:])]
+
+    def side():
+        for _ in range(count):
+            subprocess.run(argv, stdin=subprocess.DEVNULL, check=True)
+
+    return side
+
+
+def _runc(folder):
+    rootless = ["--rootless"] if os.geteuid() else []
+    _repeated(["runc", "spec", "--bundle", folder, *rootless], 1)()
+    config = json.loads((folder / "config.json").read_text())
+    config["process"] |= {"args": ["/bin/true"], "terminal": False}
+    (folder / "config.json").write_text(json.dumps(config))
+    return ["runc", "--root", folder / "state", "run", "--bundle", folder, f"bench-{os.getpid()}"]
+
+
+def library(folder):
+    root, count = _root(folder), 500
+
+    def ours():
+        for _ in range(count):
+            with Jail(rootfs=root) as jail:
+                jail.run(["/bin/true"], check=True)
+
+    bubblewrap = ["bwrap", "--unshare-all", "--ro-bind", root, "/", "--proc", "/proc", "--dev", "/dev"]
+    unshare = ["unshare", *(["-r"] if os.geteuid() else [])]
+    peers = {
+        "bubblewrap": _repeated([*bubblewrap, "/bin/true"], count),
+        "bare exec": _repeated([str(root / "bin/busybox"), "true"], count),
+        "chroot": _repeated([*unshare, f"--root={root}", "/bin/true"], count),
+        "namespaces": _repeated([*unshare, "-mpuinCf", f"--root={root}", "/bin/true"], count),
+    }
+    yield Race("a new Jail, /bin/true, closed", ours, peers, 2, count, 3)
+
+
+def run(folder):
+    ours = _repeated([TOOL, "run", _root(folder), "/bin/true"], 20)
+    peers = {"runc": _repeated(_runc(folder), 20), "python": _repeated([sys.executable, "-c", "pass"], 20)}
+    yield Race("pytest-jail run ROOTFS /bin/true", ours, peers, 1 / 1.5, 20)
+
+
+def output(folder):
+    argv = ["head", "-c", "50000000", "/dev/zero"]
+
+    def ours():
+        with Jail() as jail:
+            assert len(jail.run(argv).stdout) == 50_000_000
+
+    def plain():
+        assert len(subprocess.run(argv, capture_output=True).stdout) == 50_000_000
+
+    yield Race("50 MB of output from Jail.run", ours, {"subprocess": plain})
+    (folder / "test_loud.py").write_text("def test_loud():\n    for _ in range(500_000): print('x' * 99)\n")
+    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    ours, plain = (command([*pytest, *it], "1 passed", cwd=folder) for it in (["--jail"], []))
+    yield Race("50 MB of output from a test", ours, {"plain": plain}, rounds=3)
+
+
+def doctor(folder):
+    yield Race("pytest-jail doctor", command([TOOL, "doctor"]), rounds=3)
+
+
+BENCHMARKS = [library, run, output, doctor]

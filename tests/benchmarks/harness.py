@@ -1,0 +1,70 @@
+"""Interleaved timing. A benchmark is a generator function that takes a scratch folder and yields Races."""
+
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Race:
+    """Each side does the same work once and raises if its results are wrong.
+
+    A side may return the seconds to count, where it has set-up that is not part of the work.
+    """
+
+    name: str
+    ours: Callable[[], float | None]
+    #: By name. The ratio is taken against the first; the others are shown for scale.
+    peers: dict[str, Callable[[], float | None]] = field(default_factory=dict)
+    #: The least ratio of the peer's time to ours that meets the goal.
+    target: float | None = None
+    #: How many tests, samples or calls one go does.
+    count: int = 1
+    rounds: int = 5
+
+
+def _timed(side):
+    start = time.perf_counter()
+    reported = side()
+    return reported if isinstance(reported, float) else time.perf_counter() - start
+
+
+def measure(race, rounds=None):
+    """The seconds of each round, by side. Round 0 fills the caches and is not counted."""
+    sides = [("ours", race.ours), *race.peers.items()]
+    times = {name: [] for name, _ in sides}
+    for number in range(1 + (rounds or race.rounds)):
+        turn = number % len(sides)
+        for name, side in sides[turn:] + sides[:turn]:
+            seconds = _timed(side)
+            if number:
+                times[name].append(seconds)
+    return times
+
+
+def describe(race, times):
+    each = ", ".join(f"{name} {statistics.median(it) / race.count * 1000:.3g}" for name, it in times.items())
+    line = f"{race.name}: {each} ms"
+    if race.peers:
+        theirs = times[next(iter(race.peers))]
+        ratios = [peer / ours for peer, ours in zip(theirs, times["ours"], strict=True)]
+        ratio = statistics.median(ratios)
+        line += f"; {ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        if race.target:
+            line += f"; target {race.target:.2f}x {'met' if ratio >= race.target else 'MISSED'}"
+    return line
+
+
+def command(argv, expect="", status=0, **options):
+    """A side that runs a program, which must print ``expect`` and exit with ``status``."""
+
+    def side():
+        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, **options)
+        if done.returncode != status or expect not in done.stdout:
+            raise AssertionError(
+                f"{argv} gave {done.returncode}:\n{done.stdout[-2000:]}{done.stderr[-2000:]}"
+            )
+
+    return side
