@@ -62,6 +62,7 @@ def remove_cgroup(path: str) -> None:
 
 def _kill_members(path: str) -> None:
     import select
+    import signal
 
     members = host.read(f"{path}/cgroup.procs").split()
     with contextlib.ExitStack() as stack:
@@ -72,8 +73,6 @@ def _kill_members(path: str) -> None:
                 stack.callback(os.close, pidfds[pid])
         # A pid that is still a member now was not given to a stranger before its pidfd was opened.
         doomed = [pidfds[pid] for pid in host.read(f"{path}/cgroup.procs").split() if pid in pidfds]
-        import signal
-
         for pidfd in doomed:
             with contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(pidfd, signal.SIGKILL)
@@ -129,17 +128,21 @@ def remove(paths: Iterable[str]) -> None:
             remove_directory(path)
 
     with contextlib.ExitStack() as stack:
-        for path in paths:
+        for path in reversed(_freezer_first(paths)):
             stack.callback(remove_one, path)
 
 
+def _freezer_first(paths: Iterable[str]) -> list[str]:
+    """On cgroup v1 a frozen process does not die, and so keeps its cgroups in the other hierarchies."""
+    return sorted(paths, key=lambda path: not os.path.exists(f"{path}/freezer.state"))
+
+
 def remove_stale_in(parents: Iterable[str]) -> list[str]:
-    removed: list[str] = []
+    runs = []
     for parent in parents:
         with contextlib.suppress(OSError):
-            runs = [f"{parent}/{name}" for name in os.listdir(parent) if is_run_name(name)]
-            removed += filter(_remove_if_stale, runs)
-    return removed
+            runs += [f"{parent}/{name}" for name in os.listdir(parent) if is_run_name(name)]
+    return list(filter(_remove_if_stale, _freezer_first(runs)))
 
 
 def _remove_if_stale(path: str) -> bool:

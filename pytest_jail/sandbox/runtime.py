@@ -162,6 +162,13 @@ def describe_host(cgroup: str | None = None) -> Host:
     return Host(cgroups.version if cgroups.fds else None, host.identity().rootless, frozenset(cgroups.fds))
 
 
+def describe_limits(spec: Spec) -> Limits:
+    """The limits that the spec's jails would have here."""
+    runtime = _current()
+    with runtime.lock:
+        return limits_for(spec.settings, runtime.cgroups_below(spec.cgroup), spec.sharers)
+
+
 def scratch_directory(*, in_memory: bool = False) -> str:
     """A private directory that lasts as long as this process, even if it is killed."""
     runtime = _current()
