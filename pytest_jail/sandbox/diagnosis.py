@@ -2,18 +2,19 @@
 
 import os
 import re
+import shlex
 import sys
-from errno import EACCES, EAGAIN, EINVAL, ENODEV, ENOSPC, ENOSYS, EPERM, EROFS, EUSERS
+from errno import EACCES, EAGAIN, EINVAL, ENODEV, ENOSPC, ENOSYS, EPERM, EUSERS
 
-from pytest_jail.sandbox.cgroups import systemd
+from pytest_jail.sandbox import host
+from pytest_jail.sandbox.cgroups import discovery, systemd
+from pytest_jail.values import CAPABILITIES
 
 _CGROUPS = "/sys/fs/cgroup"
-_CAP_SYS_ADMIN = 21
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
-_V1_HIERARCHIES = ("memory", "cpu", "cpuacct", "pids", "freezer", "blkio")
 _PRIVILEGED = "start the container with `--privileged` (Kubernetes, GitLab's runner: `privileged: true`)"
 _UNCONFINED = (
-    f"{_PRIVILEGED}. For jails without resource limits, `--security-opt seccomp=unconfined "
+    f"{_PRIVILEGED}. For an ordinary user and no resource limits, `--security-opt seccomp=unconfined "
     "--security-opt apparmor=unconfined --security-opt systempaths=unconfined` is enough"
 )
 
@@ -33,23 +34,13 @@ def explain(operation: str, errno: int) -> str:
 
 def _read(path: str) -> str:
     try:
-        with open(path, errors="replace") as file:
-            return file.read().strip("\0\n ")
+        return host.read(path).decode(errors="replace").strip("\0\n ")
     except OSError:
         return ""
 
 
 def _sysctl(name: str) -> str:
     return _read(f"/proc/sys/{name.replace('.', '/')}")
-
-
-def _status(field: str) -> str:
-    match = re.search(rf"^{field}:\s*(\w+)", _read("/proc/self/status"), re.MULTILINE)
-    return match[1] if match else "0"
-
-
-def _mount_points() -> list[str]:
-    return [line.split()[4] for line in _read("/proc/self/mountinfo").splitlines()]
 
 
 def _in_container() -> bool:
@@ -77,21 +68,23 @@ def _namespaces(operation: str, errno: int) -> tuple[str, str] | None:
 
 
 def _refusal(operation: str) -> tuple[str, str] | None:
-    privileged = int(_status("CapEff"), 16) >> _CAP_SYS_ADMIN & 1
+    status = host.fields("/proc/self/status")
+    privileged = int(status["CapEff"], 16) >> CAPABILITIES.index("SYS_ADMIN") & 1
+    points = [mount.point for mount in host.mount_table()]
     if "namespace" in operation and not privileged:
-        if _status("Seccomp") == "2":
+        if status.get("Seccomp") == "2":
             if _in_container():
                 return "the container's seccomp profile forbids new namespaces", _UNCONFINED
             return (
-                "a seccomp filter forbids new namespaces here, as it does inside another jail",
-                "run outside that jail or sandbox; in a systemd unit, remove `RestrictNamespaces=`",
+                "a seccomp filter forbids new namespaces here",
+                "run outside the sandbox that set it; in a systemd unit, remove `RestrictNamespaces=`",
             )
         if _sysctl(name := "kernel.unprivileged_userns_clone") == "0":
             return f"{name} is 0, so only root may create user namespaces", _set_sysctl(name, 1)
-        if "/" not in (points := _mount_points()) and points:
+        if "/" not in points:
             return "this process is in a chroot", "enter that tree with `systemd-nspawn` or `bwrap`"
     if "proc" in operation:
-        covered = [it for it in _mount_points() if it.startswith("/proc/") and "binfmt_misc" not in it]
+        covered = [it for it in points if it.startswith("/proc/") and "binfmt_misc" not in it]
         if covered:
             cause = f"{covered[0]} is masked, so the kernel refuses a fresh /proc that would uncover it"
             return cause, _UNCONFINED
@@ -111,74 +104,62 @@ def _refusal(operation: str) -> tuple[str, str] | None:
     return None
 
 
-def _own_cgroups() -> dict[str, str]:
-    """This process's cgroup directory for each v1 controller, and under "" for v2."""
-    directories = {}
-    for line in _read("/proc/self/cgroup").splitlines():
-        _, names, path = line.split(":", 2)
-        directories.update(dict.fromkeys(names.split(","), os.path.normpath(f"{_CGROUPS}/{names}/{path}")))
-    return directories
-
-
-def _unified() -> bool:
-    return os.path.exists(f"{_CGROUPS}/cgroup.controllers")
-
-
 def _cgroup(errno: int) -> tuple[str, str] | None:
-    hierarchy = _CGROUPS if _unified() else f"{_CGROUPS}/memory"
-    if not os.path.exists(f"{hierarchy}/cgroup.procs"):
+    version, directories = discovery.locate()
+    if not version:
         mount = f"`sudo mount -t cgroup2 none {_CGROUPS}`"
-        return f"no cgroup file system is mounted at {_CGROUPS}", _PRIVILEGED if _in_container() else mount
-    if errno == EROFS or os.statvfs(hierarchy).f_flag & os.ST_RDONLY:
-        remount = f"`sudo mount -o remount,bind,rw {hierarchy}`"
-        return f"{hierarchy} is mounted read-only", _PRIVILEGED if _in_container() else remount
+        return "no cgroup file system is mounted", _PRIVILEGED if _in_container() else mount
+    own = list(dict.fromkeys(directories.values()))
+    if read_only := [discovery.lineage(it)[-1] for it in own if os.statvfs(it).f_flag & os.ST_RDONLY]:
+        remount = " && ".join(f"sudo mount -o remount,bind,rw {it}" for it in read_only)
+        return "the cgroup file system is read-only", _PRIVILEGED if _in_container() else f"`{remount}`"
     if errno == EAGAIN:
-        return "a cgroup above this one allows no more below it", "raise its cgroup.max.descendants and depth"
-    if (uid := os.geteuid()) == 0:
+        return "an enclosing cgroup allows no more below it", "raise its cgroup.max.descendants and depth"
+    if (uid := os.geteuid()) == 0 or errno not in (0, EACCES, EPERM):
         return None
-    if not _unified():
-        own = _own_cgroups()
-        paths = dict.fromkeys(f"{own[name]}/jails" for name in _V1_HIERARCHIES if name in own)
+    cause = f"no cgroup is delegated to uid {uid}"
+    if version == "v1":
+        paths = " ".join(shlex.quote(f"{it}/jails") for it in own)
+        return f"{cause}, and cgroup v1 has no way to ask for one", _by_hand(paths)
+    if not systemd.is_init():
+        cause, top = f"{cause}, and there is no systemd to ask", discovery.lineage(own[0])[-1]
+        # A container's top cgroup hands down no controller until root has moved all its processes.
+        if os.path.exists(f"{top}/cgroup.type"):
+            return cause, f"run as root, and {_PRIVILEGED}"
+        return cause, _by_hand(shlex.quote(f"{top}/jails"))
+    if not os.path.exists(f"/run/user/{uid}/systemd"):
+        return f"{cause}, whose own systemd is not running", f"`sudo loginctl enable-linger {uid}`"
+    if not os.path.exists(f"/run/user/{uid}/bus"):
         return (
-            f"this host has cgroup v1, and no cgroup is delegated to uid {uid}",
-            f"run as root, or in this shell: `for d in {' '.join(paths)}; do sudo mkdir -p $d && "
-            f"sudo chown -R {uid} $d && echo $$ > $d/cgroup.procs; done`",
+            f"{cause}, whose own systemd has no D-Bus",
+            f"`sudo apt-get install dbus-user-session && sudo systemctl restart user@{uid}`",
         )
-    if systemd.is_init():
-        cause = f"no cgroup is delegated to uid {uid}, and "
-        if not os.path.exists(f"/run/user/{uid}/systemd"):
-            return f"{cause}that user's systemd is not running", f"`sudo loginctl enable-linger {uid}`"
-        if not os.path.exists(f"/run/user/{uid}/bus"):
-            return (
-                f"{cause}that user's systemd has no D-Bus",
-                f"`sudo apt-get install dbus-user-session && sudo systemctl restart user@{uid}`",
-            )
-        return (
-            f"{cause}that user's systemd gave no scope",
-            f"start the run under `sudo systemd-run --scope --uid={uid} -p Delegate=yes`",
-        )
+    return f"{cause}, whose own systemd gave no scope", f"`sudo systemctl restart user@{uid}`"
+
+
+def _by_hand(paths: str) -> str:
     return (
-        f"no cgroup is delegated to uid {uid}, and there is no systemd to ask",
-        f"run as root, or in this shell: `d={_CGROUPS}/jails; sudo mkdir -p $d && sudo chown -R {uid} $d && "
-        "echo $$ | sudo tee $d/cgroup.procs`",
+        f"run as root, or in this shell: `for d in {paths}; do sudo mkdir -p $d && "
+        f"sudo chown -R {os.geteuid()} $d && echo $$ | sudo tee $d/cgroup.procs; done`"
     )
 
 
 def _controller(name: str) -> tuple[str, str] | None:
-    own = _own_cgroups()
-    if not _unified():
-        name = "blkio" if name == "io" else name
-        if name in own or not os.path.exists(f"{_CGROUPS}/memory/cgroup.procs"):
-            return _cgroup(EACCES)
-        path = f"{_CGROUPS}/{name}"
+    version, directories = discovery.locate()
+    if version == "v1" and name not in directories:
+        name = discovery.V1_CONTROLLERS[name]
         return (
             f"the {name} hierarchy is not mounted",
-            f"`sudo mkdir -p {path} && sudo mount -t cgroup -o {name} none {path}`",
+            f"`sudo mkdir -p {_CGROUPS}/{name} && sudo mount -t cgroup -o {name} none {_CGROUPS}/{name}`",
         )
-    # The controller has to be handed down at every level from the root to our cgroup.
-    steps = os.path.relpath(own.get("", _CGROUPS), _CGROUPS).split("/")
-    levels = [_CGROUPS, *(os.path.join(_CGROUPS, *steps[: depth + 1]) for depth in range(len(steps)))]
-    having = [it for it in levels if name in _read(f"{it}/cgroup.controllers").split()]
+    own = directories.get(name) or directories.get(discovery.UNIFIED)
+    if not own or not os.access(own, os.W_OK):
+        return _cgroup(EACCES)
+    # From the top down. A controller has to be handed on at every level.
+    levels = discovery.lineage(own)[::-1]
+    having = [it for it in levels if version == "v1" or name in _read(f"{it}/cgroup.controllers").split()]
+    if having == levels:
+        return f"the kernel's {name} controller was built without limits", "boot a distribution's kernel"
     if not having:
         if _in_container():
             return f"the container was not given the {name} controller", f"on the host, {_delegate(name)}"
@@ -186,11 +167,9 @@ def _controller(name: str) -> tuple[str, str] | None:
             f"the kernel has no {name} controller",
             f"boot with `cgroup_enable={name}` and without `cgroup_disable={name}`",
         )
-    if having == levels or not os.access(levels[-1], os.W_OK):
-        return _cgroup(EACCES)
-    if systemd.is_init() and "/user@" in levels[-1]:
+    if systemd.is_init() and "/user@" in own:
         return f"systemd does not delegate the {name} controller to users", _delegate(name)
-    files = " ".join(f"{it}/cgroup.subtree_control" for it in levels[len(having) - 1 : -1])
+    files = " ".join(shlex.quote(f"{it}/cgroup.subtree_control") for it in levels[len(having) - 1 : -1])
     return f"{having[-1]} does not hand down the {name} controller", f"`echo +{name} | sudo tee {files}`"
 
 

@@ -74,6 +74,8 @@ def _default_rules(capabilities: tuple[str, ...]) -> Iterator[Rule]:
     for request in (_TIOCSTI, _TIOCLINUX):
         # The kernel ignores the upper half of the request, so comparing all 64 bits would be a way round.
         yield deny("ioctl", errno.EPERM, Comparison(1, MASKED_EQ, 0xFFFFFFFF, request))
+    # The init has the jail's uid, which is all that the kernel asks of whoever lowers its limits.
+    yield deny("prlimit64", errno.EPERM, Comparison(0, MASKED_EQ, 0xFFFFFFFF, 1), Comparison(2, NE, 0))
     # The other families load modules on demand, and AF_VSOCK crosses network namespaces.
     for family in range(_AF_PACKET):
         if family not in (0, _AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK):

@@ -133,8 +133,9 @@ def _load(setting: str) -> object:
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     fields: dict[str, object] = {}
     for key, value in pairs:
-        if fields.setdefault(key, value) != value and key not in _REMARKS:
+        if key in fields and fields[key] != value and key not in _REMARKS:
             raise ValueError(f"one object has two values for {key!r}")
+        fields[key] = value
     return fields
 
 
@@ -203,8 +204,9 @@ def _rules(entry: _Object, default: int, capabilities: tuple[str, ...]) -> Itera
         return
     permissive = (libseccomp.ALLOW, libseccomp.LOG)
     for name in names:
-        number = libseccomp.system_call(name) if name.isascii() and name.isidentifier() else None
-        if number is not None:
+        if not re.fullmatch(r"[a-z0-9_]+", name):
+            raise ValueError(f"{entry.place('names')}: {name!r} is not a system call's name, such as 'read'")
+        if (number := libseccomp.system_call(name)) is not None:
             yield from (Rule(number, action, alternative) for alternative in alternatives)
         elif default in permissive and action not in permissive:
             # Skipping an unknown name is safe only where the default denies it anyway.

@@ -22,6 +22,13 @@ def system_call(call, *arguments):
     return result
 
 
+def load(program):
+    code = ctypes.create_string_buffer(program)
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
+    system_call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    system_call("prctl", _PR_SET_SECCOMP, _MODE_FILTER, header, 0, 0)
+
+
 def call_under(program, call, *arguments):
     """Make one call in a child that has loaded ``program``: 0, its errno, or minus the fatal signal."""
     if (pid := os.fork()) == 0:
@@ -30,10 +37,7 @@ def call_under(program, call, *arguments):
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             signal.signal(signal.SIGSYS, signal.SIG_DFL)
             if program:
-                code = ctypes.create_string_buffer(program)
-                header = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
-                system_call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-                system_call("prctl", _PR_SET_SECCOMP, _MODE_FILTER, header, 0, 0)
+                load(program)
             try:
                 system_call(call, *arguments)
                 status = 0

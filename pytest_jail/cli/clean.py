@@ -1,0 +1,20 @@
+"""``pytest-jail clean``: remove what killed runs left behind."""
+
+from pytest_jail.cli.options import Parser
+from pytest_jail.text import printable
+
+_DESCRIPTION = """\
+Remove the cgroups, processes and temporary directories of this user's runs that were killed together
+with their helper processes. A live run's are never touched. Every run also does this when it starts."""
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("clean", _DESCRIPTION)
+    parser.add_argument("--cgroup", metavar="PATH", help="look below this cgroup (default: the caller's own)")
+    arguments = parser.parse(argv)
+
+    from pytest_jail.sandbox.cleanup import remove_stale
+
+    removed = remove_stale(arguments.cgroup)
+    print("\n".join(f"removed {printable(path)}" for path in sorted(removed)) or "nothing is stale")
+    return 0

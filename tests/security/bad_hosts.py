@@ -1,0 +1,110 @@
+"""Breaks a systemd guest in one way after another, and runs the fix that each error names.
+
+For test_hosts.py, which reads the JSON that this prints. It changes the whole machine.
+"""
+
+import ctypes
+import json
+import os
+import re
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from support.callers import enter_private_mounts, mount
+
+from pytest_jail.errors import HostError
+from pytest_jail.native.linux import MS_BIND, MS_RDONLY, MS_REMOUNT
+from pytest_jail.sandbox import diagnosis, runtime  # noqa: F401 (imported once, not in each fork)
+from pytest_jail.sandbox.spec import Spec
+from pytest_jail.settings import Settings
+
+USER = 1500
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+def in_child(function, *arguments):
+    reader, writer = os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            os.write(writer, json.dumps(function(*arguments)).encode())
+        except BaseException:
+            os.write(writer, json.dumps(traceback.format_exc()).encode())
+        finally:
+            os._exit(0)
+    os.waitpid(pid, 0)
+    return json.loads(os.read(reader, 65536))
+
+
+def start_jail(uid, settings):
+    """The cgroup that the jail's command ran in, or the error."""
+    os.setgid(uid)
+    os.setuid(uid)
+    ctypes.CDLL(None).prctl(4, 1)  # dumpable again, as after an exec
+    try:
+        with runtime.open_cell(Spec(settings, python=False)) as cell:
+            cell.spawn(["/bin/sleep", "60"], env={}, cwd="/", fds={})
+            [pid] = cell.cgroups.members(cell.name)
+            return Path(f"/proc/{pid}/cgroup").read_text().strip()
+    except HostError as error:
+        return str(error)
+    finally:
+        runtime.close_all()
+
+
+def shell(command):
+    command = 'sudo() { "$@"; }; ' + command.replace("$$", str(os.getpid()))
+    subprocess.run(command, shell=True, check=True, stdout=sys.stderr)
+
+
+def try_fix_retry(uid, prepare, settings, log_in_again):
+    enter_private_mounts()
+    prepare()
+    before = in_child(start_jail, uid, settings)
+    if fix := re.search(r"Fix: [^`]*`([^`]+)`", before):
+        shell(fix[1] + (f" && systemctl restart user@{uid}" if log_in_again else ""))
+    return before, fix and in_child(start_jail, uid, settings)
+
+
+def hide_systemd():
+    mount("tmpfs", "/run/systemd", "tmpfs")
+
+
+def make_cgroups_read_only():
+    hide_systemd()
+    (CGROUPS / "alone").mkdir()
+    (CGROUPS / "alone/cgroup.procs").write_text("0")
+    mount(None, CGROUPS, flags=MS_REMOUNT | MS_BIND | MS_RDONLY)
+
+
+def delegate_without_controllers():
+    hide_systemd()
+    shell(f"d={CGROUPS}/outer/inner; mkdir -p $d; chown -R {USER} $d; echo $$ > $d/cgroup.procs")
+
+
+def sysctl(assignment):
+    return lambda: shell(f"sysctl -w {assignment}")
+
+
+def main():
+    assert Path("/etc/systemd/system/guest.service").exists(), "this is for the guest alone"
+    subprocess.run(["/usr/sbin/useradd", f"--uid={USER}", "--no-log-init", "ordinary"], check=True)
+    os.environ["PATH"] += ":/usr/sbin"
+    memory, io = Settings(memory=64 << 20), Settings(io=1 << 20)
+    hosts = {
+        "root": (0, lambda: None, memory, False),
+        "no session": (USER, lambda: None, memory, False),
+        "controller not delegated": (USER, lambda: None, io, True),
+        "no user namespaces": (USER, sysctl("user.max_user_namespaces=0"), memory, False),
+        "user namespaces for root": (USER, sysctl("kernel.unprivileged_userns_clone=0"), memory, False),
+        "read-only": (0, make_cgroups_read_only, memory, False),
+        "no systemd": (USER, hide_systemd, memory, False),
+        "controller not handed down": (USER, delegate_without_controllers, memory, False),
+    }
+    print(json.dumps({name: in_child(try_fix_retry, *host) for name, host in hosts.items()}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

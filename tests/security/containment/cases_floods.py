@@ -1,0 +1,97 @@
+"""Floods. Each stops by itself, at a size that is harmless if its guard fails."""
+
+import os
+import signal
+import threading
+import time
+
+from case import case, jail
+from filters import system_call
+
+import pytest_jail
+
+MIB = 1 << 20
+SMALL, ROOMY = jail(memory="16m"), jail(memory="256m")
+
+
+def write(path, mebibytes):
+    with open(path, "wb", buffering=0) as file:
+        for _ in range(mebibytes):
+            file.write(bytes(MIB))
+
+
+def make_files(count):
+    for number in range(count):
+        os.mknod(f"/tmp/{number:0200}")
+
+
+@case(jail(pids=100), guarded=jail(pids=8), error="EAGAIN")
+def test_fork_flood(host):
+    for _ in range(12):
+        os.posix_spawnp("sleep", ["sleep", "60"], {})
+
+
+@case(jail(pids=100), guarded=jail(pids=8))
+def test_thread_flood(host):
+    done = threading.Event()
+    try:
+        for _ in range(12):
+            threading.Thread(target=done.wait).start()
+    except RuntimeError:
+        return False
+    finally:
+        done.set()
+
+
+@case(ROOMY, guarded=SMALL, killed=pytest_jail.OutOfMemory)
+def test_memory_flood(host):
+    assert b"x" * 32 * MIB
+
+
+@case(ROOMY, guarded=SMALL, killed=pytest_jail.OutOfMemory)
+def test_memory_flood_in_dev_shm(host):
+    write("/dev/shm/flood", 32)
+
+
+@case(ROOMY, guarded=SMALL, killed=pytest_jail.OutOfMemory)
+def test_memory_flood_in_a_memfd(host):
+    write(system_call("memfd_create", b"flood", 0), 32)
+
+
+@case(ROOMY, guarded=SMALL, killed=pytest_jail.OutOfMemory)
+def test_inode_flood_against_memory(host):
+    make_files(25_000)
+
+
+@case(jail(disk="64m"), guarded=jail(disk="2m"), error="ENOSPC")
+def test_disk_flood(host):
+    write("/tmp/flood", 4)
+
+
+@case(jail(disk="64m"), guarded=jail(disk="2m"), error="ENOSPC")
+def test_disk_flood_spread_over_directories(host):
+    for folder in ("/tmp", ".", "/dev/shm"):
+        write(f"{folder}/flood", 1)
+
+
+@case(jail(disk="64m"), guarded=jail(disk="1m"), error="ENOSPC")
+def test_inode_flood_against_disk(host):
+    make_files(3000)
+
+
+@case(jail(output="8m"), guarded=jail(output="64k"), killed=pytest_jail.OutputExceeded)
+def test_output_flood(host):
+    for _ in range(16):
+        os.write(2, b"x" * 65536)
+
+
+@case(jail(cpu_time=60), guarded=jail(cpu_time=0.1), killed=pytest_jail.CpuTimeExceeded)
+def test_cpu_flood(host):
+    while time.process_time() < 0.6:
+        pass
+
+
+@case(jail(timeout=60), guarded=jail(timeout=0.1), killed=pytest_jail.TimedOut)
+def test_outstay_the_timeout_with_signals_blocked(host):
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    time.sleep(1)

@@ -1,0 +1,68 @@
+"""Runs the cases in containment/ as a project of their own, beside the canaries that they act on."""
+
+import json
+import shutil
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+from support import filters
+from support.callers import mount
+from support.host import program
+from support.runs import PYTEST, quiet_environment
+
+from pytest_jail.native.linux import MS_BIND
+
+CASES = Path(__file__).with_name("containment")
+
+
+def lay_out(base):
+    shutil.copytree(CASES, base / "project", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(filters.__file__, base / "project")
+    (base / "project/conftest.py").write_text("from canaries import host\n")
+    (base / "project/pytest.ini").write_text("[pytest]\npython_files = cases_*.py works_*.py\n")
+    for name in ("home", "neighbour", "shown", "library", "tmp", "etc/mounted"):
+        (base / name).mkdir(parents=True)
+    for name in ("passwd", "group", "hosts", "nsswitch.conf", "ld.so.cache"):
+        shutil.copy(f"/etc/{name}", base / "etc")
+    # The interpreter is a canary too, so it is a copy.
+    venv.create(base / "venv", symlinks=False)
+    [packages] = base.glob("venv/lib/python*/site-packages")
+    (packages / "outer.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
+
+
+def run(caller, base, *arguments):
+    def replace_etc():
+        mount(base / "etc", "/etc", flags=MS_BIND)
+        mount("tmpfs", "/etc/mounted", "tmpfs", options="mode=755")
+
+    lay_out(base)
+    caller.own(base)
+    env = quiet_environment(
+        HOME=base / "home", TMPDIR=base / "tmp", PYTHONPATH=base / "library", CANARY_TOKEN="canary-secret"
+    )
+    options = [f"--log-file={base}/pytest.log", f"--jail-report={base}/report.json", "--tb=short"]
+    done = caller.run(
+        [base / "venv/bin/python", *PYTEST[1:], *options, "--show-capture=stdout", *arguments],
+        cwd=base / "project",
+        env=env,
+        prepare=replace_etc if caller.uid == 0 else None,
+        start_new_session=True,
+    )
+    print(done.stdout, done.stderr)
+    assert done.returncode == 0
+    assert "skipped" not in done.stdout.splitlines()[-1]
+    return [test["nodeid"] for test in json.loads((base / "report.json").read_text())["tests"]]
+
+
+@pytest.mark.guest
+def test_each_guard_holds_and_each_control_gets_through(caller, tmp_path):
+    jailed = run(caller, tmp_path, "-k", "cases_ or works_settings")
+    assert sum(name.endswith("[guarded]") for name in jailed) >= 70
+
+
+def test_ordinary_tools_work(caller, tmp_path):
+    for name in ("gcc", "gdb", "strace"):
+        program(name)
+    assert len(run(caller, tmp_path, "works_tools.py")) == 8

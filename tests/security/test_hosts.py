@@ -1,0 +1,161 @@
+"""Hosts that cannot give a jail everything: the error, the doctor's report, and that the named fix works."""
+
+import json
+import os
+import subprocess
+import sys
+from errno import EACCES, EPERM
+from pathlib import Path
+
+import pytest
+from support import filters
+from support.callers import mount
+from support.host import require
+from support.runs import PYTEST, quiet_environment
+
+from pytest_jail.native.linux import MS_BIND
+from pytest_jail.sandbox import diagnosis, host
+from pytest_jail.sandbox.seccomp import compile_filter
+
+DOCTOR = [sys.executable, "-m", "pytest_jail", "doctor"]
+HERE = Path(__file__).parent
+NEED_A_CGROUP = {"memory", "cpus", "pids", "cpu_time", "io"}
+ordinary = pytest.mark.parametrize("caller", ["rootless"], indirect=True)
+
+
+@pytest.fixture
+def user(caller):
+    """An ordinary user, on a host that the test can spoil in a mount namespace of its own."""
+    require(os.geteuid() == 0, "only root can make such a host")
+    return caller
+
+
+def failures(done):
+    return {it["name"]: it for it in json.loads(done.stdout)["checks"] if not it["holds"]}
+
+
+@pytest.mark.guest
+def test_doctor_finds_a_good_host_good(caller):
+    done = caller.run([*DOCTOR, "--json", "--require", "memory, cpus", "--require=cpu-time"])
+    report = json.loads(done.stdout)
+    assert failures(done) == {}
+    assert (done.returncode, report["version"], report["ok"]) == (0, 1, True)
+    assert report["host"]["rootless"] is (caller.uid != 0)
+    assert len(report["checks"]) == 16
+
+
+def test_doctor_notices_guards_that_are_off(caller):
+    script = (
+        "import sys; from pytest_jail.cli import main; from pytest_jail.sandbox import privileges;"
+        "from pytest_jail.sandbox.cgroups import base, v1, v2;"
+        "privileges.filter_steps = privileges.surrender_steps = lambda *_: [];"
+        "v1.V1.writes = v2.V2.writes = base.Cgroups.writes;"
+        "sys.exit(main(['doctor', '--json']))"
+    )
+    done = caller.run([sys.executable, "-c", script])
+    # On a busy machine, the probes of rates can be slow enough without a limit.
+    assert set(failures(done)) - {"cpus", "io"} == {"seccomp", "privileges", "memory", "pids"}
+    assert done.returncode == 1
+
+
+def test_doctor_refuses_an_unknown_requirement():
+    done = subprocess.run([*DOCTOR, "--require", "memroy"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "cannot require 'memroy'; did you mean 'memory'?" in done.stderr
+
+
+@ordinary
+def test_doctor_without_a_cgroup(user):
+    done = user.run([*DOCTOR, "--require=timeout,disk"], cgroups=False)
+    assert done.returncode == 0
+    failed = {line.split()[1] for line in done.stdout.splitlines() if line.startswith("FAILS")}
+    assert failed == NEED_A_CGROUP
+    assert (
+        done.stdout.count(f"Cause: no cgroup is delegated to uid {user.uid}")
+        == done.stdout.count("Fix:")
+        == 1
+    )
+    assert user.run([*DOCTOR, "--require=memory"], cgroups=False).returncode == 1
+
+
+@ordinary
+def test_without_a_cgroup_defaults_run_and_a_limit_is_an_error_that_is_explained_once(user, tmp_path):
+    (tmp_path / "test_it.py").write_text(
+        """
+import os, resource, pytest
+
+@pytest.mark.jail
+def test_defaults():
+    assert os.getppid() == 1
+    assert 0 < resource.getrlimit(resource.RLIMIT_NPROC)[1] <= 1024
+    machine = os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
+    assert 0 < resource.getrlimit(resource.RLIMIT_DATA)[1] < machine
+
+@pytest.mark.jail(memory="64m")
+@pytest.mark.parametrize("number", range(10))
+def test_limited(number):
+    pass
+"""
+    )
+    options = {"cwd": user.own(tmp_path), "env": quiet_environment(), "cgroups": False}
+    done = user.run([*PYTEST, "-k", "defaults"], **options)
+    assert "1 passed" in done.stdout.splitlines()[-1], done.stdout
+    done = user.run([*PYTEST, "-k", "limited"], **options)
+    output = done.stdout + done.stderr
+    assert done.returncode != 0 and "passed" not in output
+    assert "needed for the memory limit" in output
+    # The first test's error, and its lines in the two summaries.
+    assert 1 <= output.count("Fix: run as root") <= 3, output
+
+
+def mask_proc():
+    mount("/dev/null", "/proc/keys", flags=MS_BIND)
+
+
+@ordinary
+@pytest.mark.parametrize(
+    ("prepare", "cause"),
+    [
+        (lambda: filters.load(compile_filter(None, ())), "the container's seccomp profile forbids"),
+        (mask_proc, "/proc/keys is masked"),
+    ],
+    ids=["seccomp", "masked proc"],
+)
+def test_unprivileged_container(user, prepare, cause):
+    done = user.run([*DOCTOR, "--json"], prepare=prepare, env=quiet_environment(container="docker"))
+    found = failures(done)
+    assert done.returncode == 1 and len(found) == 16
+    assert found["commands"]["cause"].startswith(cause)
+    assert "--privileged" in found["commands"]["fix"]
+
+
+def test_ubuntus_apparmor_rule_is_named(monkeypatch):
+    """Only Ubuntu's kernels have the rule, so its switch and our lack of capabilities are made up."""
+    switch = "kernel.apparmor_restrict_unprivileged_userns"
+    monkeypatch.setattr(diagnosis, "_sysctl", {switch: "1"}.get)
+    monkeypatch.setattr(host, "fields", lambda _: {"CapEff": "0", "Seccomp": "0"})
+    for operation, number in [("create a user namespace", EPERM), ("mount tmpfs", EACCES)]:
+        assert f"Fix: `sudo sysctl -w {switch}=0`" in diagnosis.explain(operation, number)
+    monkeypatch.setattr(diagnosis, "_sysctl", {switch: "0"}.get)
+    assert diagnosis.explain("mount tmpfs", EACCES) == ""
+
+
+def test_each_fix_mends_its_host_under_real_systemd():
+    guest = [sys.executable, HERE.parent / "guest/run.py", "--systemd", sys.executable, HERE / "bad_hosts.py"]
+    hosts = json.loads(subprocess.run(guest, stdout=subprocess.PIPE, check=True).stdout)
+    system_scope, user_scope = "0::/system.slice/pytest-jail-", "/user@1500.service/app.slice/pytest-jail-"
+    assert hosts.pop("root")[0].startswith(system_scope)
+    expected = {
+        "no session": ("whose own systemd is not running", user_scope),
+        "controller not delegated": ("systemd does not delegate the io controller", user_scope),
+        "no user namespaces": ("user.max_user_namespaces is 0", user_scope),
+        "user namespaces for root": ("kernel.unprivileged_userns_clone is 0", user_scope),
+        "read-only": ("the cgroup file system is read-only", "0::/alone/pytest-jail-"),
+        "no systemd": ("there is no systemd to ask", "0::/jails/pytest-jail-"),
+        "controller not handed down": ("does not hand down the memory", "0::/outer/inner/pytest-jail-"),
+    }
+    assert hosts.keys() == expected.keys()
+    for name, (cause, cgroup) in expected.items():
+        error, mended = hosts[name]
+        assert cause in error, name
+        assert cgroup in mended, name

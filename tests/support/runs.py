@@ -1,0 +1,29 @@
+"""Inner pytest runs for the security tests, and finding what a run left behind."""
+
+import os
+import sys
+import time
+
+import psutil
+
+PYTEST = [sys.executable, "-m", "pytest", "-p", "jail", "-p", "xdist", "-p", "no:cacheprovider"]
+
+
+def quiet_environment(**more):
+    """No other plugin loads, which saves most of a short run's time."""
+    return {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **{k: str(v) for k, v in more.items()}}
+
+
+def wait_until(condition, patience=60):
+    """Return the condition's value as soon as it is true, or its last one."""
+    deadline = time.monotonic() + patience
+    while not (value := condition()) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return value
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
