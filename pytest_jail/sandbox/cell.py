@@ -6,28 +6,24 @@ import contextlib
 import errno
 import fcntl
 import os
-import select
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_jail.errors import JailError
 from pytest_jail.native import channel, linux
 from pytest_jail.native.steps import MOST_RECEIVED, Program, Register, call, received
-from pytest_jail.sandbox import entry, host
+from pytest_jail.sandbox import census, entry, host
 from pytest_jail.sandbox.cgroups.base import Counters
 from pytest_jail.sandbox.descriptors import Kept, examine
 from pytest_jail.sandbox.failures import failure, step_failure
+from pytest_jail.sandbox.init import PATIENCE_MILLISECONDS, Init, is_readable
 from pytest_jail.sandbox.limits import limits_for, require
 from pytest_jail.sandbox.plan import NAME, Order, Plan
 from pytest_jail.sandbox.process import Process
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import Settings
-from pytest_jail.text import printable
 from pytest_jail.verdicts import Limits
 
-#: An init answers within microseconds, unless it is stuck.
-_PATIENCE_MILLISECONDS = 60_000
-_MOST_NAMED = 20
 _EMPTY = channel.encode(channel.EMPTY)
 _NOTHING_KEPT = Kept()
 _PLACEHOLDER = NAME.encode()
@@ -66,17 +62,16 @@ class Cell:
         self.paused = False
         #: Whether anything has run in it, so that its counters may be above zero.
         self.used = False
-        self._plan, self._socket, self._release = plan, order.socket, release
+        self._plan, self._init, self._release = plan, Init(order.socket), release
         self._owner = os.getpid()
         self._lock = _thread.RLock()
         self._fds: list[int] = []
         self._processes: list[Process] = []
-        self._init: Process | None = None
         self._earlier_peak = 0
         self._root: int | None = None
         self._overlays: tuple[Overlay, ...] = ()
         try:
-            reply = self._reply()
+            reply = self._init.reply()
             self._fds += reply.fds
             if reply.kind != channel.DONE:
                 raise step_failure(order.steps, reply, "create namespaces")
@@ -98,12 +93,12 @@ class Cell:
     def close(self) -> None:
         """Have the keeper kill the jail and remove it. Neither is waited for."""
         with self._lock:
-            if self._socket.fileno() < 0 or os.getpid() != self._owner:
+            if self._init.closed or os.getpid() != self._owner:
                 return
             # Whoever lets go of the jail's files last has to free them, which should not be this process.
             while self._fds:
                 os.close(self._fds.pop())
-            channel.hang_up(self._socket)
+            channel.hang_up(self._init.socket)
             for process in self._processes:
                 if process.returncode is None:
                     process.end(None)
@@ -114,40 +109,6 @@ class Cell:
     def pid(self) -> int:
         """The init's pid on the host."""
         return int(host.fields(f"/proc/self/fdinfo/{self._pidfd}")["Pid"])
-
-    # Talking to the init
-
-    def _reply(self, socket: channel.Socket | None = None) -> channel.Reply:
-        socket = socket or self._socket
-        try:
-            waiter = select.poll()
-            waiter.register(socket, select.POLLIN)
-            reply = channel.receive(socket) if waiter.poll(_PATIENCE_MILLISECONDS) else None
-        except BaseException:  # the reply would be taken for that of the next request
-            self._socket.shutdown(2)
-            raise
-        if reply is None or (reply.kind == channel.EXITED and socket is self._socket):
-            self._socket.shutdown(2)
-            raise JailError("the jail's init has died or does not answer")
-        return reply
-
-    def _send(self, request: bytes, fds: Sequence[int] = ()) -> None:
-        if self._socket.fileno() < 0:
-            raise JailError("the jail is closed")
-        if self._init:
-            raise JailError("the jail's init has been replaced by a command")
-        try:
-            channel.send(self._socket, request, fds)
-        except ConnectionError:
-            raise JailError("the jail's init has died") from None
-
-    def _run(self, program: Program, fds: Sequence[int] = ()) -> tuple[int, ...]:
-        with self._lock:
-            self._send(channel.encode(channel.RUN, program.code), fds)
-            reply = self._reply()
-        if reply.kind != channel.DONE:
-            raise step_failure(program.steps, reply, "reach the jail's init")
-        return reply.fds
 
     # Starting processes
 
@@ -191,7 +152,7 @@ class Cell:
                     theirs.detach()
                     return None
                 process = self._adopt(ours, pid)
-                self._send(channel.encode(channel.TRACK, value=pid), passed[:1])
+                self._init.send(channel.encode(channel.TRACK, value=pid), passed[:1])
             finally:
                 if pid:
                     theirs.close()
@@ -201,7 +162,7 @@ class Cell:
                     ours.close()
             with contextlib.suppress(ConnectionError):
                 channel.send(ours, b"!")
-            reply = self._reply(ours)
+            reply = self._init.reply(ours)
         process.host_pid = reply.sender
         if reply.kind == channel.EXITED:  # a limit too low to start under
             process.end(reply)
@@ -241,12 +202,12 @@ class Cell:
                     if not as_init and (cgroup := self.cgroups.birthplace(self.name)) is not None:
                         stack.callback(os.close, cgroup)
                         passed[1], birthplace = cgroup, 1
-                    self._send(
+                    self._init.send(
                         channel.encode(channel.RUN if as_init else channel.SPAWN, code, value=birthplace),
                         passed,
                     )
                 self.used = True
-                reply = self._await_exec(ours) if as_init else self._reply()
+                reply = self._init.await_exec(ours) if as_init else self._init.reply()
                 if reply:
                     _check_start(program, reply, started=reply.kind == channel.DONE and not as_init)
             except BaseException:
@@ -255,20 +216,12 @@ class Cell:
             if reply:
                 return self._adopt(ours, reply.value)
             ours.close()
-            self._init = self._adopt(channel.Socket(os.dup(self._socket.fileno())), 1)
-            self._init.host_pid = self.pid
-            return self._init
-
-    def _await_exec(self, marker: channel.Socket) -> channel.Reply | None:
-        """The init closes ``marker`` by exec, or after it has replied with the reason why it could not."""
-        channel.receive(marker)
-        waiter = select.poll()
-        waiter.register(self._socket, select.POLLIN)
-        return self._reply() if waiter.poll(0) and channel.peek_kind(self._socket) != channel.EXITED else None
+            process = self._adopt(channel.Socket(os.dup(self._init.socket.fileno())), 1)
+            process.host_pid = self.pid
+            return process
 
     def _check_room(self, fds: Mapping[int, int]) -> None:
-        if self._socket.fileno() < 0:
-            raise JailError("the jail is closed")
+        self._init.check_open()
         if self.paused:
             raise JailError("the jail is paused; resume it before starting a process")
         if len(fds) > MOST_RECEIVED - 16:
@@ -284,7 +237,8 @@ class Cell:
         """A master and its slave from the jail's own devpts, for the caller to close."""
         flags = os.O_RDWR | os.O_NOCTTY | os.O_CLOEXEC
         opening = call("openat", linux.AT_FDCWD, "/dev/pts/ptmx", flags, give_back=True, to="open a terminal")
-        [master] = self._run(Program([opening]))
+        with self._lock:
+            [master] = self._init.run(Program([opening]))
         fcntl.ioctl(master, linux.TIOCSPTLCK, bytes(4))
         slave = fcntl.ioctl(master, linux.TIOCGPTPEER, flags)
         if self.settings.user and os.geteuid() == 0:
@@ -296,18 +250,20 @@ class Cell:
 
     def _signal(self, pid: int, number: int) -> None:
         with self._lock:
-            if self._socket.fileno() < 0:
+            if self._init.closed:
                 return
-            if self._init:
+            if self._init.replaced:
                 with contextlib.suppress(ProcessLookupError):
                     _signal.pidfd_send_signal(self._pidfd, number)
             else:
-                self._run(Program([call("kill", pid, number, tolerate=[errno.ESRCH], to="send a signal")]))
+                self._init.run(
+                    Program([call("kill", pid, number, tolerate=[errno.ESRCH], to="send a signal")])
+                )
 
     def kill(self) -> None:
         """Kill every process but the init, and wait until they are gone. The jail and its files live on."""
         with self._lock:
-            if self._socket.fileno() < 0:
+            if self._init.closed:
                 return
             slowed = (self.limits.cpus or 1) < 1
             if self.paused:
@@ -316,14 +272,12 @@ class Cell:
             if slowed:  # dying takes CPU time too
                 self._signal(-1, linux.SIGKILL)
                 self._write_limits(self.limits, self.limits._replace(cpus=None))
-            if self._init:
+            if self._init.replaced:
                 self._signal(1, linux.SIGKILL)
-                waiter = select.poll()
-                waiter.register(self._pidfd, select.POLLIN)
-                waiter.poll(_PATIENCE_MILLISECONDS)
+                is_readable(self._pidfd, PATIENCE_MILLISECONDS)
             else:
-                self._send(_EMPTY)
-                self._reply()
+                self._init.send(_EMPTY)
+                self._init.reply()
             if slowed:
                 self._write_limits(self.limits._replace(cpus=None), self.limits)
 
@@ -362,7 +316,7 @@ class Cell:
             for name, value in self._plan.disk_options(limits).items():
                 steps.append(call("fsconfig", context, linux.FSCONFIG_SET_STRING, name, str(value), to=to))
             steps.append(call("fsconfig", context, linux.FSCONFIG_CMD_RECONFIGURE, to=to))
-            os.close(*self._run(Program(steps), [self._layer]))
+            os.close(*self._init.run(Program(steps), [self._layer]))
             self.limits = limits
 
     def _write_limits(self, old: Limits, new: Limits) -> None:
@@ -393,40 +347,18 @@ class Cell:
 
     def processes(self, but: Process | None = None) -> tuple[str, ...]:
         """The command lines of the first few processes, made printable."""
-        pids = self.cgroups.members(self.name)
         spared = but.host_pid if but else None
-        if pids is not None and (not pids or pids == [spared]):
-            return ()
-        import psutil
-
-        if pids is None:
-            pids = []
-            with contextlib.suppress(psutil.Error, ValueError):
-                if self._has_children(spared):
-                    pids = [child.pid for child in psutil.Process(self.pid).children(recursive=True)]
-        names = []
-        for pid in [it for it in sorted(pids) if it != spared][:_MOST_NAMED]:
-            with contextlib.suppress(psutil.Error):
-                process = psutil.Process(pid)
-                if process.status() != psutil.STATUS_ZOMBIE:
-                    name = " ".join(process.cmdline()) or process.name()
-                    names.append(printable(" ".join(name[:200].split())))
-        return tuple(names)
-
-    def _has_children(self, spared: int | None) -> bool:
-        """Saves psutil a walk over all the host's processes, when the jail's own /proc shows next to none."""
-        try:
-            count = sum(name.isdigit() for name in os.listdir(f"/proc/{self.pid}/root/proc"))
-        except OSError:
-            return True
-        return count > 1 + os.path.exists(f"/proc/{spared}")
+        if (pids := self.cgroups.members(self.name)) is None:
+            pids = census.descendants(self.pid, spared)
+        others = [pid for pid in pids if pid != spared]
+        return census.command_lines(others) if others else ()
 
     def root(self) -> int:
         """The jail's own view of ``/``. The cell owns the descriptor, and its content is hostile."""
         with self._lock:
             if self._root is None:
                 opening = call("openat", linux.AT_FDCWD, "/", os.O_PATH | os.O_DIRECTORY, give_back=True)
-                self._fds += self._run(Program([opening]))
+                self._fds += self._init.run(Program([opening]))
                 self._root = self._fds[-1]
             return self._root
 

@@ -1,10 +1,10 @@
 """A process in a jail, as its supervisor holds it."""
 
 import os
-import select
 from collections.abc import Callable
 
 from pytest_jail.native import channel, linux
+from pytest_jail.sandbox.init import is_readable
 
 
 class Process:
@@ -29,11 +29,8 @@ class Process:
         return self._socket.fileno()
 
     def poll(self) -> int | None:
-        if self.returncode is None:
-            waiter = select.poll()
-            waiter.register(self.fileno(), select.POLLIN)
-            if waiter.poll(0):
-                self.wait()
+        if self.returncode is None and is_readable(self.fileno()):
+            self.wait()
         return self.returncode
 
     def wait(self) -> int:
