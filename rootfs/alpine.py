@@ -8,10 +8,10 @@ import urllib.request
 from typing import BinaryIO
 
 from pytest_jail.errors import SettingError
-from pytest_jail.sandbox.images import ImageError
+from pytest_jail.sandbox.images import ImageError, blaming
 from pytest_jail.sandbox.images.archive import CHUNK
 from pytest_jail.sandbox.images.manifests import digest_of
-from pytest_jail.sandbox.images.unpack import blaming, progress, unpack
+from pytest_jail.sandbox.images.unpack import progress, unpack
 from pytest_jail.text import format_size
 
 MIRROR = "https://dl-cdn.alpinelinux.org/alpine"

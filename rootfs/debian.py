@@ -3,8 +3,8 @@
 import shutil
 import subprocess
 
-from pytest_jail.sandbox.images import ImageError
-from pytest_jail.sandbox.images.unpack import blaming, unpack
+from pytest_jail.sandbox.images import ImageError, blaming
+from pytest_jail.sandbox.images.unpack import unpack
 
 
 def build(work: str, release: str = "stable", mirror: str | None = None) -> str:

@@ -71,6 +71,9 @@ class Attributes(NamedTuple):
                 raise
 
 
+PLAIN_DIRECTORY = Attributes(stat.S_IFDIR | 0o755, None, 0)
+
+
 def list_directory(directory: int, path: str = ".") -> list[str]:
     """This opens the directory anew: the descriptor may be O_PATH, or be shared with another thread."""
     fd = os.open(path, OPEN_DIRECTORY, dir_fd=directory)

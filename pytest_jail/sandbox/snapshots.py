@@ -38,7 +38,7 @@ class _Layer:
 
     def __init__(self, in_memory: bool = False) -> None:
         self.path = f"{scratch_directory(in_memory=in_memory)}/layer-{os.urandom(6).hex()}"
-        os.mkdir(self.path, 0o755)
+        os.mkdir(self.path)
         self.remove = weakref.finalize(self, _remove, self.path, os.getpid())
         self.remove.atexit = False  # the scratch directory goes as a whole
 
@@ -86,9 +86,13 @@ def take_snapshot(cell: Cell, base: Snapshot | None = None, previous: Snapshot |
 
         def job(written: Written) -> _Listing:
             remove_directory(files.path)  # of a first attempt
-            os.mkdir(files.path, 0o755)
+            os.mkdir(files.path)
             with _opened(files.path) as fd, _opened(last) as earlier:
-                return _Freezer(fd, earlier, kept).freeze(written.portable(layers=merge))
+                listing = _Freezer(fd, earlier, kept).freeze(written.portable(layers=merge))
+                # This becomes the mode and owner of a branch's root.
+                top = written.root_attributes()
+                top._replace(mode=top.mode | 0o700).apply(fd)
+                return listing
 
         listing = examine(cell, "take a snapshot", job)
         if base and not listing:

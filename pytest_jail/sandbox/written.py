@@ -88,6 +88,11 @@ class Written:
             for path in overlay.lowers:
                 self.lower(path)
 
+    def root_attributes(self) -> safe_files.Attributes:
+        if "" not in self.overlays:
+            return safe_files.PLAIN_DIRECTORY
+        return _itself(self.overlays[""].upper).attributes()
+
     def close(self) -> None:
         while self._lowers:
             os.close(self._lowers.popitem()[1])

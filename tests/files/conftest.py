@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from support.cells import sh
-from support.host import program
+from support.host import program, require
 
 from pytest_jail.cli import main
 from pytest_jail.sandbox.images import root_directory
@@ -80,7 +80,13 @@ def cell(cells):
 
 
 @pytest.fixture
-def busy_cell(cell, project):
+def removable_directories(cells):
+    outcome = sh(cells(), "rm -r /data/tree 2>&1 || true")
+    require("Input/output error" not in outcome, "without root, removing a lower directory needs Linux 6.6")
+
+
+@pytest.fixture
+def busy_cell(cell, project, removable_directories):
     """A cell that has made every ordinary kind of change."""
     script = f"""
         cd /data

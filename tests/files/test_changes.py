@@ -28,7 +28,7 @@ def test_every_kind_of_change(busy_cell, project):
     assert changes(busy_cell, limit=2) == changes(busy_cell)[:2]
 
 
-def test_a_change_of_type(cell):
+def test_a_change_of_type(cell, removable_directories):
     sh(cell, "cd /data; rm -r tree kept; echo >tree; mkdir kept; touch kept/a; chmod 700 again")
     assert brief(cell) == ["~again", "~kept", "+kept/a", "~tree"]
 
@@ -41,7 +41,7 @@ def test_content_counts_when_size_and_time_are_put_back(cell):
     assert brief(cell, before) == ["~kept", "~new"]
 
 
-def test_since_a_mark(cell, project):
+def test_since_a_mark(cell, project, removable_directories):
     sh(cell, f"cd /data; mkdir -p d/e; touch same gone d/e/f {project}/brief; rm -r removed tree")
     first = mark(cell)
     assert changes(cell, first) == []

@@ -1,11 +1,13 @@
 """Exported layers, and the plain copies that --jail-keep makes."""
 
+import errno
 import os
 import subprocess
 import tarfile
 
 import pytest
 from support.cells import listing, sh
+from support.host import require
 from support.tarballs import describe, member, names, tar, umoci
 
 from pytest_jail.errors import JailError
@@ -46,6 +48,20 @@ def test_a_layer_loads_again(busy_cell, cells, project, tmp_path, suffix, start)
     assert path.read_bytes().startswith(start)
     assert listing(cells(load_layer(path)), "/data", "/tmp") == listing(busy_cell, "/data", "/tmp")
     assert listing(cells(load_layer(path)), project) == listing(busy_cell, project)
+
+
+def test_extended_attributes_travel(cell, cells, tmp_path):
+    def name(jail):
+        return f"/proc/self/fd/{jail.root()}/data/kept"
+
+    try:
+        os.setxattr(name(cell), "user.note", b"\xff\n=1")
+    except OSError as error:
+        require(error.errno != errno.ENOTSUP, "tmpfs has user attributes only from Linux 6.6")
+        raise
+    export_layer(cell, tmp_path / "layer.tar")
+    for snapshot in (take_snapshot(cell), load_layer(tmp_path / "layer.tar")):
+        assert os.getxattr(name(cells(snapshot)), "user.note") == b"\xff\n=1"
 
 
 def test_gnu_tar_reads_a_layer(busy_cell, tmp_path):

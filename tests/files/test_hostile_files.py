@@ -33,7 +33,7 @@ def test_symlinks_fifos_sockets_and_set_id_bits(cell, cells, tmp_path):
     (secret / "canary").write_text("the host's own")
     before = describe(secret)
     script = f"""
-        cd /data; rm -r tree removed; ln -s {secret} tree; ln -s {secret}/canary link; ln -s loop loop
+        cd /data; rm edited removed; ln -s {secret} edited; ln -s {secret}/canary link; ln -s loop loop
         mkfifo fifo; touch su; chmod 6755 su; stat -c %a su
     """
     assert sh(cell, script) == "6755\n"
@@ -48,13 +48,10 @@ def test_symlinks_fifos_sockets_and_set_id_bits(cell, cells, tmp_path):
         assert layer.getmember("data/su").mode == 0o755
     for folder in folders:
         assert not (folder / "data/su").stat().st_mode & (stat.S_ISUID | stat.S_ISGID)
-        assert sorted(os.listdir(folder / "data")) == sorted({"link", "loop", "su", "tree"} | fifo(folder))
+        fifo = set() if folder.name == "kept" else {"fifo"}
+        assert sorted(os.listdir(folder / "data")) == sorted({"edited", "link", "loop", "su"} | fifo)
     for snapshot in snapshots:
         assert sh(cells(snapshot), "cd /data; echo *") == "again edited fifo kept link loop su tree\n"
-
-
-def fifo(folder):
-    return set() if folder.name == "kept" else {"fifo"}
 
 
 def test_sparse_files_and_hard_links_take_no_more_room_outside(cell, cells, tmp_path):

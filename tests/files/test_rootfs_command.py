@@ -3,10 +3,13 @@ import gzip
 import hashlib
 import http.server
 import os
+import re
 import shutil
 import stat
 import sys
+import sysconfig
 import threading
+from pathlib import Path
 
 import pytest
 from support.host import program
@@ -157,3 +160,13 @@ def test_bad_usage(rootfs, tmp_path):
     ]:
         got, error = rootfs(*arguments)
         assert (got, words in error) == (status, True), error
+
+
+def test_the_manuals_example(caller, tmp_path):
+    program("busybox")
+    page = (Path(__file__).parents[2] / "docs/rootfs.md").read_text()
+    [script] = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+    environment = os.environ | {"XDG_CACHE_HOME": f"{tmp_path}/cache"}
+    environment["PATH"] = f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"
+    done = caller.run(["sh", "-ec", script], cwd=caller.own(tmp_path), env=environment)
+    assert (done.returncode, done.stdout.count("ID=busybox\n")) == (0, 2), done.stderr

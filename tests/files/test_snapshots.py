@@ -12,6 +12,8 @@ from support.cells import listing, sh
 from pytest_jail.sandbox.changes import changes
 from pytest_jail.sandbox.export import export_layer
 from pytest_jail.sandbox.snapshots import MOST_LAYERS, load_layer, take_snapshot
+from pytest_jail.settings import Settings
+from pytest_jail.values import User
 
 
 def disk_space(*snapshots):
@@ -19,7 +21,6 @@ def disk_space(*snapshots):
     return int(subprocess.check_output(["du", "-csB1", *layers]).split()[-2])
 
 
-@pytest.mark.guest
 def test_branches_start_alike_and_part(busy_cell, cells, project):
     snapshot = take_snapshot(busy_cell)
     frozen = listing(busy_cell, "/data", "/tmp", project)
@@ -29,6 +30,19 @@ def test_branches_start_alike_and_part(busy_cell, cells, project):
     assert changes(one) == [("/data/one", "deleted"), (f"{project}/notes", "added")]
     assert changes(other) == []
     assert listing(other, "/data", "/tmp", project) == frozen
+
+
+def test_the_callers_umask_does_not_reach_a_branch(cells, data_root):
+    as_nobody = {"settings": Settings(rootfs=str(data_root), user=User(65534, 65534))}
+    cell = cells(**as_nobody)
+    sh(cell, "mkdir /tmp/d; echo x >/tmp/d/f")
+    umask = os.umask(0o077)
+    try:
+        snapshot = take_snapshot(cell)
+    finally:
+        os.umask(umask)
+    script = "stat -c '%a %u %n' / /tmp /tmp/d /tmp/d/f; echo y >>/tmp/d/f"
+    assert sh(cells(snapshot, **as_nobody), script) == sh(cell, script)
 
 
 def test_100_branches_take_the_space_of_one(cell, cells):
@@ -82,7 +96,7 @@ def test_directories_go_with_their_last_snapshot(cell, cells):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_long_line_of_branches_matches_one_jail(cells, project, tmp_path, seed):
+def test_a_long_line_of_branches_matches_one_jail(cells, project, tmp_path, seed, removable_directories):
     """The same random steps in one jail, and in a chain that is snapshotted, merged, exported and loaded."""
     chance = random.Random(seed)
     paths = ["tree", "tree/sub", "tree/sub/b", "tree/a", "again", "again/sub", "kept", "new", "new/sub"]

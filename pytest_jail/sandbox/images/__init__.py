@@ -12,6 +12,20 @@ class ImageError(JailError):
     """An image is corrupt, too large or not for this machine, or could not be unpacked."""
 
 
+class blaming:
+    """A context that names the image in whatever goes wrong."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, ImageError | OSError):
+            raise ImageError(f"cannot unpack {self._source}: {error}") from None
+
+
 def holds_image(directory: str) -> bool:
     """Whether a directory is an OCI layout or an extracted ``docker save`` archive, and not a root."""
     if os.path.lexists(f"{directory}/oci-layout"):

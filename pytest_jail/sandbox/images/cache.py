@@ -13,7 +13,7 @@ import stat
 import time
 from collections.abc import Callable
 
-from pytest_jail.sandbox.images import ImageError
+from pytest_jail.sandbox.images import ImageError, blaming
 
 _VERSION = "v1"
 #: A file that changed this lately could change again without its times showing it.
@@ -27,8 +27,6 @@ def cached_root(source: str) -> str:
         root = f"{cache}/{os.readlink(f'{cache}/files/{_identity(os.stat(source))}')}/root"
         if os.path.isdir(root):
             return root
-
-    from pytest_jail.sandbox.images.unpack import blaming
 
     with blaming(source):
         return _from_layout(source) if os.path.isdir(source) else _from_archive(source)
@@ -60,11 +58,16 @@ def _from_layout(source: str) -> str:
     import hashlib
 
     from pytest_jail.sandbox.images.manifests import find_layers
-    from pytest_jail.sandbox.images.unpack import unpack_layers
 
     layers = find_layers(source)
     key = "layers-" + hashlib.sha256(" ".join(layer.diff_id for layer in layers).encode()).hexdigest()
-    return _fill(f"{_open_cache()}/{key}", lambda work: unpack_layers(layers, f"{work}/root"))
+
+    def build(work: str) -> None:
+        from pytest_jail.sandbox.images.unpack import unpack_layers
+
+        unpack_layers(layers, f"{work}/root")
+
+    return _fill(f"{_open_cache()}/{key}", build)
 
 
 def _from_archive(source: str) -> str:
@@ -93,13 +96,14 @@ def _from_archive(source: str) -> str:
 
 def _fill(entry: str, build: Callable[[str], None]) -> str:
     """Have exactly one process build an entry, while any others wait for it."""
+    root, work = f"{entry}/root", f"{entry}.partial"
+    if os.path.isdir(root):
+        return root
+
     import fcntl
 
     from pytest_jail.sandbox.cleanup import remove_directory
 
-    root, work = f"{entry}/root", f"{entry}.partial"
-    if os.path.isdir(root):
-        return root
     with open(f"{entry}.lock", "wb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pytest_jail.sandbox.images import ImageError
-from pytest_jail.sandbox.images.archive import CHUNK
 
 _INDEXES = (
     "application/vnd.oci.image.index.v1+json",
@@ -38,7 +37,7 @@ class Layer(NamedTuple):
 
 def digest_of(file: io.BufferedReader, algorithm: str = "sha256") -> str:
     state = hashlib.new(algorithm)
-    while data := file.read(CHUNK):
+    while data := file.read(1 << 18):
         state.update(data)
     file.seek(0)
     return f"{algorithm}:{state.hexdigest()}"

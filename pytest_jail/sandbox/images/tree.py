@@ -13,12 +13,11 @@ from collections.abc import Callable
 from pytest_jail.sandbox import safe_files
 from pytest_jail.sandbox.images import ImageError
 from pytest_jail.sandbox.images.archive import Archive, Budget
-from pytest_jail.sandbox.safe_files import WHITEOUT_PREFIX, Attributes
+from pytest_jail.sandbox.safe_files import PLAIN_DIRECTORY, WHITEOUT_PREFIX, Attributes
 
 _OPAQUE = ".wh..wh..opq"
 _MOST_SYMLINKS = 40
 _EXTENDED = "SCHILY.xattr."
-_IMPLIED = Attributes(stat.S_IFDIR | 0o755, None, 0)
 
 
 def _join(directory: str, name: str) -> str:
@@ -39,7 +38,7 @@ class Tree:
         self._budget = budget
         self._as_root = os.geteuid() == 0
         #: Directories get their attributes last, since a read-only one could not be filled.
-        self._directories = {"": _IMPLIED}
+        self._directories = {"": PLAIN_DIRECTORY}
         self._symlinks: dict[str, str] = {}
         self._devices: set[str] = set()
         #: What the current layer has made, which its own whiteouts do not touch.
@@ -108,7 +107,7 @@ class Tree:
                     pending += target.split("/")[::-1]
                     continue
                 if create:
-                    self._make_directory(step, self._directories.get(step, _IMPLIED))
+                    self._make_directory(step, self._directories.get(step, PLAIN_DIRECTORY))
                 elif len(step) > safe_files.LONGEST:
                     raise ImageError(safe_files.describe_depth(path))
                 real = step

@@ -7,22 +7,13 @@ from collections.abc import Callable, Iterator
 
 from pytest_jail.sandbox import safe_files
 from pytest_jail.sandbox.cleanup import remove_directory
-from pytest_jail.sandbox.images import ImageError, holds_image
+from pytest_jail.sandbox.images import ImageError, blaming, holds_image
 from pytest_jail.sandbox.images.archive import Archive, Budget
 from pytest_jail.sandbox.images.manifests import Layer, find_layers, verify
 from pytest_jail.sandbox.images.tree import Tree
 
 #: What the top of a root holds, and a folder that only encloses one is not called.
 _USUAL = {"bin", "etc", "lib", "opt", "sbin", "usr"}
-
-
-@contextlib.contextmanager
-def blaming(source: str) -> Iterator[None]:
-    """Name the image in whatever goes wrong."""
-    try:
-        yield
-    except (ImageError, OSError) as error:
-        raise ImageError(f"cannot unpack {source}: {error}") from None
 
 
 @contextlib.contextmanager
