@@ -1,0 +1,127 @@
+"""``pytest-jail grade``: score submissions against tests that they cannot see or forge."""
+
+import argparse
+import os
+import sys
+
+from pytest_jail import values
+from pytest_jail.cli import complain
+from pytest_jail.cli.options import Parser, add_settings, settings_from
+from pytest_jail.errors import JailError, SettingError
+from pytest_jail.grading.assignment import Assignment, name_submissions, read_reference, read_tests
+from pytest_jail.settings import DEFINITIONS, UNTRUSTED
+from pytest_jail.text import printable
+
+_DESCRIPTION = """\
+Score each submission on the tests that the reference solution passes. The tests run outside and
+the submission in a fresh jail for each test, so it can neither read them nor forge its score.
+The exit status is 0 if every submission was graded, whatever the scores."""
+#: These have no meaning for untrusted code, or would let a busy machine cost marks.
+_INAPPLICABLE = ("pass_env", "on_throttle")
+
+
+def _parser() -> Parser:
+    parser = Parser("grade", _DESCRIPTION)
+    add = parser.add_argument
+    add("tests", metavar="TESTS", help="a folder of pytest or unittest tests, or one file")
+    add("submissions", metavar="SUBMISSION", nargs="+", help="a folder, a .py file or a zip archive")
+    add(
+        "--reference", metavar="DIR", required=True, help="a correct solution, which fixes the modules' names"
+    )
+    add("--out", metavar="DIR", required=True, help="where to write scores.csv, index.html and the feedback")
+    add("-n", dest="workers", metavar="N", help="local workers (default: one a core, or none beside --tx)")
+    add("--tx", metavar="SPEC", action="append", default=[], help="a remote xdist worker, such as ssh=HOST")
+    add(
+        "--resume",
+        action="store_true",
+        help="grade only what is unfinished or has changed since the last run",
+    )
+    add("--total-time", metavar="TIME", default="5m", help="for all of one submission's tests (default: 5m)")
+    add(
+        "--same-process",
+        action="store_true",
+        help="run the tests in the jail too, so that they can patch anything; scores could then be forged",
+    )
+    add("--cgroup", metavar="PATH", help="a delegated cgroup to create jails under")
+    add_settings(parser, UNTRUSTED, without=_INAPPLICABLE)
+    return parser
+
+
+def _existing(path: str, role: str) -> str:
+    if not os.path.exists(path):
+        raise SettingError(f"{role} {path} does not exist")
+    # Its folder is resolved so that paths compare; its own name stays, as it names a submission.
+    folder, leaf = os.path.split(os.path.abspath(path))
+    return os.path.join(os.path.realpath(folder), leaf)
+
+
+def _workers(arguments: argparse.Namespace, submissions: int) -> list[str]:
+    if arguments.workers in (None, "auto", "logical"):
+        count = 0 if arguments.tx and arguments.workers is None else len(os.sched_getaffinity(0))
+    elif arguments.workers.isascii() and arguments.workers.isdigit():
+        count = int(arguments.workers)
+    else:
+        raise SettingError(f"-n {arguments.workers}: expected a number of workers, or auto")
+    return [*["popen"] * min(count, submissions), *arguments.tx] or ["popen"]
+
+
+def _assignment(arguments: argparse.Namespace, submissions: list[str], out: str) -> Assignment:
+    settings_from(arguments)
+    try:
+        total_time = values.seconds(arguments.total_time, ".")
+    except ValueError as error:
+        raise SettingError(f"--total-time {arguments.total_time}: {error}") from None
+    tests = os.path.realpath(_existing(arguments.tests, "TESTS"))
+    reference = os.path.realpath(_existing(arguments.reference, "--reference"))
+    for path in [tests, reference, *submissions]:
+        if f"{path}/".startswith(f"{out}/"):
+            raise SettingError(f"--out {arguments.out} holds {path}; give the results a folder of their own")
+    for path in submissions:
+        if f"{tests}/".startswith(f"{os.path.realpath(path)}/"):
+            raise SettingError(
+                f"the submission {path} holds the tests; name each submission, as in handins/*"
+            )
+    solution, modules = read_reference(reference, [tests, out, *submissions])
+    folder, files, target = read_tests(tests, modules, [reference, out, *submissions])
+    flags = {name: it for name, it in vars(arguments).items() if name in DEFINITIONS and it is not None}
+    places = {
+        os.path.dirname(path) if path.count("/") > 3 else path for path in map(os.path.realpath, submissions)
+    }
+    private = (os.getcwd(), tests if not target else os.path.dirname(tests), reference, out, *sorted(places))
+    cgroup = arguments.cgroup and os.path.abspath(arguments.cgroup)
+    rules = (flags, os.getcwd(), total_time, arguments.same_process, private, cgroup)
+    return Assignment(folder, files, target, solution, modules, *rules)
+
+
+def main(argv: list[str]) -> int:
+    arguments = _parser().parse(argv)
+    if sys.platform != "linux":
+        raise JailError("grading needs Linux")
+    out = os.path.realpath(arguments.out)
+    submissions = name_submissions(_existing(path, "the submission") for path in arguments.submissions)
+    assignment = _assignment(arguments, [*submissions.values()], out)
+
+    from tqdm import tqdm
+
+    from pytest_jail.grading.batch import Batch
+    from pytest_jail.grading.results import FORGEABLE
+    from pytest_jail.grading.store import Store
+
+    batch = Batch(assignment, submissions, Store(out))
+    if arguments.resume:
+        batch.resume()
+    kept = len(batch.sheets)
+    workers = _workers(arguments, len(submissions) - kept)
+    os.makedirs(out, exist_ok=True)
+    with tqdm(total=len(submissions), initial=kept, unit=" submissions", leave=False, disable=None) as bar:
+        batch.run(workers, bar.update)
+
+    for remark in [*batch.remarks, *[FORGEABLE] * arguments.same_process]:
+        complain(remark)
+    troubles = {name: sheet.trouble for name, sheet in batch.sheets.items() if sheet.trouble}
+    for name, trouble in troubles.items():
+        complain(f"{name} was not graded: {trouble}")
+    earlier = f" ({kept} unchanged since the last run)" if arguments.resume else ""
+    print(f"graded {len(submissions) - len(troubles)} of {len(submissions)} submissions{earlier}")
+    print(printable(f"see {os.path.join(arguments.out, 'index.html')} and scores.csv beside it"))
+    return 1 if troubles else 0

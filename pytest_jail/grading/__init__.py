@@ -1,0 +1,1 @@
+"""Judging untrusted modules with pytest, one submission or a class at a time."""

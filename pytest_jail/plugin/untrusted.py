@@ -1,0 +1,102 @@
+"""``--jail-untrusted``: the named modules load in a jail, and the tests stay outside."""
+
+import os
+from fnmatch import fnmatch
+
+import pytest
+
+from pytest_jail.errors import SettingError
+from pytest_jail.grading.fresh_jails import FreshJails
+from pytest_jail.plugin import options, record, selection
+from pytest_jail.remote.connection import Connection
+from pytest_jail.remote.files import Files, Unreadable, arrange, has_module, read_files
+from pytest_jail.remote.loading import check_name, untrusted_spec
+from pytest_jail.sandbox.spec import Spec
+from pytest_jail.settings import Settings
+from pytest_jail.verdicts import Outcome
+
+
+class UntrustedModules(FreshJails):
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._names = _names(config)
+        self._specs: dict[Settings, Spec] = {}
+        self._item: pytest.Item | None = None
+        submission = options.flag_path(config, "submission") or str(config.invocation_params.dir)
+        self._private = [str(config.rootpath), submission, *_test_paths(config)]
+        files = _read(config, submission, self._names)
+        super().__init__(self._names, files, self._spec(options.run_settings(config)))
+        config.add_cleanup(self.close)
+
+    def _spec(self, settings: Settings) -> Spec:
+        if settings not in self._specs:
+            if settings.scope not in (None, "test"):
+                raise pytest.UsageError(
+                    f'scope="{settings.scope}" cannot be combined with --jail-untrusted: each test gets a '
+                    "fresh jail, in which what wider fixtures did is repeated"
+                )
+            spec = Spec(settings, cgroup=options.flag_path(self._config, "cgroup"))
+            self._specs[settings] = untrusted_spec(spec, self._names, self._private)
+        return self._specs[settings]
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        for item in session.items:
+            self._spec(selection.requested_settings(item))
+
+    def spec_for(self, item: pytest.Item) -> Spec:
+        self._item = item
+        return self._spec(selection.requested_settings(item))
+
+    def connect(self) -> Connection:
+        connection = super().connect()
+        if item := self._item:
+            cell = connection.cell
+            item.ihook.pytest_jail_started(nodeid=item.nodeid, item=item, limits=cell.limits, pid=cell.pid)
+        return connection
+
+    def judged(self, item: pytest.Item, report: pytest.TestReport, outcome: Outcome) -> None:
+        record.attach(item, report, outcome, None)
+        item.ihook.pytest_jail_finished(nodeid=item.nodeid, item=item, outcome=outcome)
+
+
+def _names(config: pytest.Config) -> list[str]:
+    given = options.flag_value(config, "untrusted")
+    assert isinstance(given, list)
+    try:
+        return [check_name(name.strip()) for text in given for name in text.split(",")]
+    except SettingError as error:
+        raise pytest.UsageError(f"--jail-untrusted: {error}") from None
+
+
+def _test_paths(config: pytest.Config) -> list[str]:
+    """The files and folders that were asked for by name."""
+    here = config.invocation_params.dir
+    asked = config.known_args_namespace.file_or_dir or config.getini("testpaths") or ["."]
+    paths = [os.path.realpath(here / arg.partition("::")[0]) for arg in asked]
+    return [path for path in paths if os.path.exists(path)]
+
+
+def _read(config: pytest.Config, submission: str, names: list[str]) -> Files:
+    """The submission's files. Of a folder that also holds the tests, those are the named modules alone."""
+    if not os.path.exists(submission):
+        raise pytest.UsageError(f"--jail-submission: {submission} does not exist")
+    top = os.path.realpath(submission)
+    mixed = any(f"{path}/".startswith(f"{top}/") for path in [str(config.rootpath), *_test_paths(config)])
+    patterns = [*config.getini("python_files"), "conftest.py"]
+
+    def skip(path: str) -> bool:
+        folder, leaf = os.path.split(path)
+        if folder == top and leaf.removesuffix(".py") in names:
+            return False
+        return (mixed and folder == top) or any(fnmatch(leaf, pattern) for pattern in patterns)
+
+    try:
+        files = arrange(read_files(top, skip), names, single=names[0] if len(names) == 1 else None)
+    except (Unreadable, OSError) as error:
+        raise pytest.UsageError(f"--jail-submission: cannot use {submission}: {error}") from None
+    if missing := [name for name in names if not has_module(files, name)]:
+        hint = "" if options.flag_value(config, "submission") else "; name its folder with --jail-submission"
+        raise pytest.UsageError(
+            f"--jail-untrusted: there is no {missing[0]}.py or {missing[0]}/ in {submission}{hint}"
+        )
+    return files

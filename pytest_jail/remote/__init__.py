@@ -1,0 +1,26 @@
+"""Untrusted modules: their code runs in a jail, the caller stays outside, and only data crosses.
+
+    outside                                          inside
+    importer -> proxies -> session -> connection <-> server -> the module
+                             |                         |
+                          outside (codec)           inside (codec)
+                                  `-- codec, plain, shared --'
+
+Each message is answered by exactly one, so the two sides take turns. Whatever the inside sends is
+hostile: the code there can rewrite the server.
+"""
+
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+
+def require_plain(value: _T) -> _T:
+    """A module's answer as plain data, with subclasses of plain types replaced by those types.
+
+    Raises Misbehaved if it holds any other object of the module's.
+    """
+    from pytest_jail.remote.conduct import as_plain
+
+    plain: _T = as_plain(value, {})
+    return plain

@@ -1,0 +1,105 @@
+"""What the reference solution did at each place in the tests, which bounds what a submission may do there."""
+
+import sys
+from collections import defaultdict
+from functools import lru_cache
+from itertools import islice
+from types import CodeType, FrameType
+from typing import Any
+
+from pytest_jail.remote.errors import Misbehaved
+from pytest_jail.remote.plain import CODES, KINDS, SCALARS, numpy_code
+from pytest_jail.remote.proxies import Mirror, is_remote
+
+__tracebackhide__ = True
+#: These give Python's own machinery an answer, which differs with a class's design.
+_UNCHECKED = frozenset({"import", "public", "dir", "vars", "signature", "exit", "printer", "cancel"})
+
+
+class Ignored:
+    """Takes the place of an object where the reference returned None, as in a method that chains."""
+
+    def __repr__(self) -> str:
+        return "<an object, where the reference solution returns None>"
+
+    def __bool__(self) -> bool:
+        raise Misbehaved("the submission returned an object where the reference solution returns None")
+
+
+@lru_cache(maxsize=4096)
+def _position(code: CodeType, offset: int, line: int) -> object:
+    """An instruction's place in the source. Its offset would do, but that shifts as code warms up."""
+    if sys.version_info >= (3, 11):
+        return next(islice(code.co_positions(), offset // 2, None))
+    return line, offset
+
+
+class Conduct:
+    def __init__(self, tests: str) -> None:
+        #: The folder whose files count as the tests.
+        self._tests = tests.rstrip("/") + "/"
+        self.learning = True
+        #: The running test's id. Empty during collection and wider fixtures, which any test may trigger.
+        self.test = ""
+        self._acts: set[object] = set()
+        #: For each place, how deep in its results the reference had objects.
+        self._depths: dict[object, set[int]] = {}
+        self._gave_values: set[object] = set()
+
+    def _place(self) -> object:
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None and not frame.f_code.co_filename.startswith(self._tests):
+            frame = frame.f_back
+        if frame is None:
+            return None
+        return self.test, frame.f_code.co_filename, _position(frame.f_code, frame.f_lasti, frame.f_lineno)
+
+    def permits(self, act: str) -> bool:
+        """Whether the reference did this here too, such as mixing an object with a plain value."""
+        key = self._place(), act
+        if self.learning:
+            self._acts.add(key)
+        return key in self._acts
+
+    def check(self, verb: str, values: tuple[Any, ...], result: Any, arrivals: list[tuple[int, bool]]) -> Any:
+        """The result, unless it has an object where the reference's had plain data."""
+        if not (arrivals or self.learning) or verb in _UNCHECKED or (place := self._place()) is None:
+            return result
+        key = place, verb, values[0] if verb == "special" else None
+        if self.learning:
+            self._depths.setdefault(key, set()).update(depth for depth, _ in arrivals)
+            if result is not None and result is not NotImplemented:
+                self._gave_values.add(key)
+            return result
+        allowed = self._depths.get(key)
+        if allowed is None or all(plain or depth in allowed for depth, plain in arrivals):
+            return result
+        if key not in self._gave_values:
+            return Ignored()
+        what = f"a {type(result).__name__}" + (
+            " object" if is_remote(result) else " that holds its own objects"
+        )
+        raise Misbehaved(
+            f"the submission gave {what} where the reference solution gives plain data, such as a number, "
+            "string or list"
+        )
+
+
+def as_plain(value: Any, seen: dict[int, Any]) -> Any:
+    cls = type(value)
+    if cls in SCALARS or id(value) in seen:
+        return seen.get(id(value), value)
+    code = CODES.get(value._jail_base if isinstance(cls, Mirror) else cls, numpy_code(cls))
+    if code is None:
+        raise Misbehaved(f"the untrusted module gave a {cls.__name__} object where plain data is required")
+    kind = KINDS[code]
+    parts = kind.parts(value)
+    if kind.type is defaultdict:
+        kind, parts = KINDS[CODES[dict]], parts[1:]
+    if kind.build:
+        return kind.build(kind.type, [as_plain(part, seen) for part in parts])
+    assert kind.fill
+    plain = seen[id(value)] = kind.type()
+    kind.fill(plain, [as_plain(part, seen) for part in parts])
+    seen[id(parts)] = parts  # so that no other object gets the identity of one of these
+    return plain

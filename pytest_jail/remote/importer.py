@@ -1,0 +1,122 @@
+"""The import hook, and the module objects that it gives in place of the untrusted ones."""
+
+import builtins
+import sys
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
+from types import CodeType, FrameType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from pytest_jail.remote.proxies import get_attribute, names_in, stays_outside
+
+if TYPE_CHECKING:
+    from pytest_jail.remote.session import Session
+
+__tracebackhide__ = True
+#: Globals of a test module that pytest or unittest would act on.
+_RUNNER_NAMES = frozenset(
+    "setup_module teardown_module setUpModule tearDownModule setup_function teardown_function load_tests "  # noqa: SIM905
+    "collect_ignore collect_ignore_glob".split()
+)
+
+
+class RemoteModule(ModuleType):
+    """A module in a jail. It is known by name, so it outlives any one jail."""
+
+    _jail_session: "Session"
+
+    def __init__(self, name: str, session: "Session") -> None:
+        super().__init__(name)
+        self._jail_session = session
+        del vars(self)["__doc__"]
+
+    def __getattribute__(self, name: str) -> Any:
+        if name.startswith("_"):
+            if name == "__all__":
+                return _star_names(self, sys._getframe(1))
+            if name == "__name__" or stays_outside(name):
+                return super().__getattribute__(name)
+        value = get_attribute(self, name)
+        self._jail_session.codec.note_origin(value, self.__name__, name)
+        return value
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "__name__" or stays_outside(name):
+            super().__setattr__(name, value)
+        else:
+            self._jail_session.request("setattr", self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._jail_session.request("delattr", self, name)
+
+    def __dir__(self) -> list[str]:
+        return names_in(self)
+
+    def __repr__(self) -> str:
+        return f"<module {self.__name__!r} in a jail>"
+
+
+def _names_used(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_used(constant)
+
+
+def _star_names(module: RemoteModule, importer: FrameType) -> list[str]:
+    """What ``import *`` brings. It must not let the module choose what ``abs`` or ``pytest`` means."""
+    session, names = module._jail_session, []
+    for name in session.request("public", module):
+        if type(name) is not str or stays_outside(name) or name[:2] == "__" or name in _RUNNER_NAMES:
+            continue
+        if name in importer.f_globals:
+            continue
+        if hasattr(builtins, name):
+            if session.conduct is None and name in _names_used(importer.f_code):
+                raise ImportError(
+                    f"`from {module.__name__} import *` would let an untrusted module replace the built-in "
+                    f"{name}(); if that is meant, import it by name first"
+                )
+            if session.conduct is None or not session.permits(f"export {name}"):
+                continue
+        names.append(name)
+    return names
+
+
+class Importer:
+    """Sends every import of the session's modules to its jail, from ``install`` until ``remove``."""
+
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._displaced: dict[str, ModuleType] = {}
+
+    def _take_modules(self) -> dict[str, ModuleType]:
+        names = [name for name in sys.modules if name.partition(".")[0] in self._session.names]
+        return {name: sys.modules.pop(name) for name in names}
+
+    def install(self) -> None:
+        self._displaced = self._take_modules()
+        self.stay_first()
+
+    def stay_first(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+        sys.meta_path.insert(0, self)
+
+    def remove(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+            self._take_modules()
+            sys.modules.update(self._displaced)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name.partition(".")[0] not in self._session.names:
+            return None
+        return ModuleSpec(name, self, origin="a jail")  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return self._session.module(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if self._session.request("import", module.__name__) is True:
+            module.__path__ = []

@@ -1,0 +1,137 @@
+"""Turning the inside's description of a class, which is hostile, into a class out here."""
+
+import collections.abc
+import sys
+import types
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pytest_jail.remote import proxies
+from pytest_jail.remote.plain import KINDS, base_code
+from pytest_jail.remote.proxies import Attribute, Mirror, MirrorWithMembers, Proxy
+from pytest_jail.text import printable
+
+if TYPE_CHECKING:
+    from pytest_jail.remote.session import Session
+
+#: Packages whose exceptions steer a test runner.
+_RUNNERS = frozenset({"unittest", "doctest", "bdb", "_pytest", "pytest"})
+#: ``inspect.isgenerator`` and its like ask ``__class__``.
+_LOOKS = {
+    it.__name__: it for it in (types.GeneratorType, types.AsyncGeneratorType, map, filter, zip, enumerate)
+}
+_ABSTRACT = frozenset({"Sequence", "MutableSequence", "Mapping", "MutableMapping", "Set", "MutableSet"})
+_EVERY_OBJECT_HAS = ("__repr__", "__str__")
+_SEARCHES = proxies.contains(defined=False)
+
+
+class Description(NamedTuple):
+    module: str
+    qualname: str
+    name: str
+    bases: list[Any]
+    overrides: list[str]
+    traits: list[str]
+    #: For a dataclass: whether it is frozen, then its fields' names.
+    fields: list[Any] | None
+
+
+def is_standard(cls: type) -> bool:
+    """Whether this exception class is the standard library's or NumPy's, and steers no runner."""
+    package = cls.__module__.partition(".")[0]
+    trusted = (package in sys.stdlib_module_names or package == "numpy") and package not in _RUNNERS
+    return trusted and not isinstance(cls, Mirror) and issubclass(cls, Exception)
+
+
+def standard_exception(module: str, name: str) -> type | None:
+    """The real class of that name, if the caller has imported it already."""
+    found = sys.modules.get(module)
+    cls = vars(found).get(name) if type(found) is types.ModuleType else None
+    return cls if isinstance(cls, type) and is_standard(cls) else None
+
+
+class _DataclassAttribute:
+    """Lets ``dataclasses.fields``, ``asdict`` and ``replace`` work on a mirror."""
+
+    def __init__(self, attribute: str, frozen: bool, names: tuple[str, ...]) -> None:
+        self._attribute, self._frozen, self._names = attribute, frozen, names
+
+    def __get__(self, instance: object, owner: type) -> object:
+        return getattr(_dataclass(self._frozen, self._names), self._attribute)
+
+
+@cache
+def _dataclass(frozen: bool, names: tuple[str, ...]) -> type:
+    import dataclasses
+
+    # With no methods to generate, no name reaches the code that dataclasses compiles.
+    cls = type("Fields", (), {"__annotations__": dict.fromkeys(names, object), "__doc__": "Fields"})
+    dataclasses.dataclass(cls, init=False, repr=False, eq=False, match_args=False)
+    cls.__dataclass_params__.frozen = frozen  # type: ignore[attr-defined]
+    return cls
+
+
+def make_mirror(session: "Session", handle: int, it: Description) -> Mirror:
+    bases = [base for base in it.bases if isinstance(base, type) and base is not object]
+    real = [base._jail_base if isinstance(base, Mirror) else base for base in bases]
+    exits = "exits" in it.traits or it.module.partition(".")[0] in _RUNNERS
+    base: type = object
+    for candidate in real:
+        if not issubclass(candidate, BaseException) and candidate is not object:
+            code = base_code(candidate)
+            if code is None or KINDS[code].type is not candidate:
+                raise TypeError("a base that is no plain type")
+        if issubclass(candidate, base):
+            base = candidate
+    if "exits" in it.traits and base is object:
+        base = Exception
+        bases.insert(0, base)
+    if not any(isinstance(parent, Mirror) for parent in bases):
+        bases.append(Proxy)
+
+    namespace: dict[str, Any] = {
+        "_jail_session": session,
+        "_jail_class_handle": handle,
+        "_jail_base": base,
+        "_jail_taken": False,
+        "__module__": printable(it.module[:200]),
+        "__qualname__": printable(it.qualname[:200]),
+        "__doc__": Attribute("__doc__"),
+        **proxies.COPYING,
+    }
+    if exits:
+        namespace["_jail_exits"] = True
+    _add_methods(namespace, base, it)
+    if it.fields is not None:
+        names = tuple(name for name in it.fields[1:1000] if name.isidentifier() and name[:2] != "__")
+        for attribute in ("__dataclass_fields__", "__dataclass_params__"):
+            namespace[attribute] = _DataclassAttribute(attribute, bool(it.fields[0]), names)
+    meta = MirrorWithMembers if "members" in it.traits else Mirror
+    if any(isinstance(parent, MirrorWithMembers) for parent in bases):
+        meta = MirrorWithMembers
+    mirror = meta(printable(it.name[:200]), tuple(bases), namespace)
+    for name in _ABSTRACT.intersection(it.traits):
+        getattr(collections.abc, name).register(mirror)
+    return mirror
+
+
+def _add_methods(namespace: dict[str, Any], base: type, it: Description) -> None:
+    for name in [*it.overrides, *(_EVERY_OBJECT_HAS if base is object else ())]:
+        if name in proxies.METHODS:
+            namespace[name] = proxies.METHODS[name]
+        elif name[:1] != "_" and hasattr(base, name) and not issubclass(base, BaseException):
+            namespace[name] = Attribute(name)
+    if base is not object:
+        # It equals its plain value, so it must hash as that does.
+        namespace["__hash__"] = base.__hash__
+    elif "unhashable" in it.traits:
+        namespace["__hash__"] = None
+    else:
+        namespace.setdefault("__hash__", object.__hash__)
+    if "__contains__" not in namespace and (hasattr(base, "__contains__") or "__iter__" in namespace):
+        namespace["__contains__"] = _SEARCHES
+    if it.module == "builtins" and base is object:
+        if it.name in _LOOKS:
+            namespace["__class__"] = property(lambda self: _LOOKS[it.name])
+        elif it.name == "coroutine":
+            namespace.update(proxies.COROUTINE)

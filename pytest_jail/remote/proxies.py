@@ -1,0 +1,343 @@
+"""Stand-ins for the objects and classes that stay in the jail.
+
+Each class inside gets a mirror: a real class with the mirrors of its bases, whose instances pass
+operations on. So ``isinstance`` and ``except`` are decided outside. The mirror of a subclass of a
+plain type, or of an exception, really is one, and its instances hold the plain value.
+
+A proxy's own state is in attributes named ``_jail_*``, which never cross.
+"""
+
+from abc import ABCMeta
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from pytest_jail.errors import JailError, Killed
+from pytest_jail.remote import specials
+from pytest_jail.remote.errors import CannotCross, Misbehaved
+from pytest_jail.text import printable
+
+if TYPE_CHECKING:
+    from pytest_jail.remote.session import Session
+
+__tracebackhide__ = True
+_GONE = (Killed, JailError, Misbehaved, CannotCross)
+
+
+def stays_outside(name: str) -> bool:
+    """Whether an attribute is ours, pytest's or Python's, so that the module gets no say in it."""
+    if name.startswith("__") and name.endswith("__"):
+        return name not in specials.ATTRIBUTES
+    return name.startswith(("_jail_", "_abc_", "_pytest", "pytest"))
+
+
+def is_remote(value: object) -> bool:
+    return isinstance(type(value), Mirror) or isinstance(value, Mirror)
+
+
+def get_attribute(target: Any, name: str) -> Any:
+    if stays_outside(name):
+        raise AttributeError(name)
+    return target._jail_session.request("getattr", target, name)
+
+
+def signature_of(target: Any) -> object:
+    from inspect import Parameter, Signature
+
+    try:
+        return Signature(
+            [
+                Parameter(name, kind, default=default[0] if default else Parameter.empty)
+                for name, kind, default in target._jail_session.request("signature", target)
+            ]
+        )
+    except (TypeError, ValueError):
+        raise AttributeError("__signature__") from None
+
+
+class Mirror(ABCMeta):
+    """The type of every mirror."""
+
+    _jail_session: "Session"
+    _jail_class_handle: int
+    #: The test took the class from the module itself.
+    _jail_taken: bool
+
+    def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> "Mirror":
+        if "_jail_class_handle" not in namespace:
+            raise CannotCross(
+                f"class {name} cannot extend a class of the untrusted module, whose code stays in the jail; "
+                "`pytest-jail grade --same-process` runs such tests"
+            )
+        return super().__new__(mcs, name, bases, namespace)
+
+    __instancecheck__ = type.__instancecheck__
+    __subclasscheck__ = type.__subclasscheck__
+
+    def __call__(cls, /, *args: object, **kwargs: object) -> Any:
+        return cls._jail_session.call(cls, args, kwargs)
+
+    def __getattr__(cls, name: str) -> Any:
+        value = signature_of(cls) if name == "__signature__" else get_attribute(cls, name)
+        if isinstance(value, Mirror) and cls._jail_taken:
+            value._jail_taken = True
+        return value
+
+    def __setattr__(cls, name: str, value: object) -> None:
+        if stays_outside(name):
+            super().__setattr__(name, value)
+        else:
+            cls._jail_session.request("setattr", cls, name, value)
+
+    def __delattr__(cls, name: str) -> None:
+        cls._jail_session.request("delattr", cls, name)
+
+    def __dir__(cls) -> list[str]:
+        return names_in(cls)
+
+
+def _passed_on(name: str) -> Callable[..., Any]:
+    def method(self: Any, /, *args: object) -> Any:
+        return self._jail_session.request("special", name, self, *args)
+
+    return method
+
+
+class MirrorWithMembers(Mirror):
+    """The type of an enum's mirror."""
+
+    __iter__ = _passed_on("__iter__")
+    __reversed__ = _passed_on("__reversed__")
+    __len__ = _passed_on("__len__")
+    __getitem__ = _passed_on("__getitem__")
+    __contains__ = _passed_on("__contains__")
+
+    def __bool__(cls) -> bool:
+        return True
+
+
+def names_in(target: Any) -> list[str]:
+    return [name for name in target._jail_session.request("dir", target) if type(name) is str]
+
+
+class Proxy:
+    """The last base of every mirror."""
+
+    _jail_session: "Session"
+    _jail_taken: bool
+    #: The plain type or real exception that it extends, else ``object``.
+    _jail_base: Any
+    #: None for a value that the plain type's own code made out here.
+    _jail_handle: int | None = None
+    _jail_hash: int | None = None
+    #: The module and name that it came from, if straight from one.
+    _jail_origin: tuple[str, str] | None = None
+    #: It is an exception that would end or skip a run.
+    _jail_exits = False
+
+    def __getattr__(self, name: str) -> Any:
+        if self._jail_handle is None:
+            raise AttributeError(name)
+        return signature_of(self) if name == "__signature__" else get_attribute(self, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if self._jail_handle is None or stays_outside(name):
+            object.__setattr__(self, name, value)
+        else:
+            self._jail_session.request("setattr", self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._jail_session.request("delattr", self, name)
+
+    def __dir__(self) -> list[str]:
+        return names_in(self)
+
+    @property
+    def __dict__(self) -> Any:  # type: ignore[override]
+        try:
+            return self._jail_session.request("vars", self)
+        except TypeError:
+            raise AttributeError("__dict__") from None
+
+    def __class_getitem__(cls, item: object) -> type:
+        return cls
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise CannotCross(f"a {type(self).__name__} stays in the jail, so it cannot be pickled outside")
+
+
+class Attribute:
+    """An attribute that the mirror would otherwise find in its own bases."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, owner: Any) -> Any:
+        if self._name == "__doc__":
+            try:
+                return get_attribute(owner if instance is None else instance, "__doc__")
+            except _GONE:
+                return None
+        if instance is None:
+            return get_attribute(owner, self._name)
+        # A method such as startswith() is handed the expected value, as an operator is.
+        if may_mix(instance):
+            return get_attribute(instance, self._name)
+        return getattr(instance._jail_base, self._name).__get__(instance, owner)
+
+
+def _taken(value: Any) -> bool:
+    return bool(type(value)._jail_taken)
+
+
+def may_mix(value: Any) -> bool:
+    """Whether this object's code may be handed a plain operand, here and now."""
+    # The reference's conduct is noted even if it has no need to mix: another design may.
+    return bool(value._jail_session.permits("mix")) and _taken(value)
+
+
+def _same_jail(self: Any, other: Any) -> bool:
+    return is_remote(other) and other._jail_session is self._jail_session
+
+
+def _refuse_mixing(self: Any, other: object) -> NoReturn:
+    name = type(self).__name__
+    why = (
+        "the reference solution needs no such thing here"
+        if _taken(self)
+        else f"the test did not import {name}"
+    )
+    raise TypeError(
+        f"the untrusted module's {name} object cannot be combined or compared with a plain "
+        f"{type(other).__name__}: {why}"
+    )
+
+
+def _equality(name: str) -> Callable[..., Any]:
+    def method(self: Any, other: Any) -> Any:
+        base = self._jail_base
+        if self._jail_session.codec.busy:  # two keys of a set or dict that is arriving
+            return getattr(base, name)(self, other)
+        if _same_jail(self, other) and (base is object or may_mix(self)):
+            return self._jail_session.request("special", name, self, other)
+        return NotImplemented if base is object else getattr(base, name)(self, other)
+
+    return method
+
+
+def _operator(name: str) -> Callable[..., Any]:
+    def method(self: Any, other: Any, /, *more: object) -> Any:
+        base, own = self._jail_base, _same_jail(self, other)
+        if base is object or issubclass(base, BaseException):
+            if not own and not may_mix(self):
+                _refuse_mixing(self, other)
+        elif not own and (name in specials.ORDER or not may_mix(self)):
+            plain = getattr(base, name, None)
+            return NotImplemented if plain is None else plain(self, other, *more)
+        return self._jail_session.request("special", name, self, other, *more)
+
+    return method
+
+
+def _text(name: str) -> Callable[..., Any]:
+    def method(self: Any) -> Any:
+        try:
+            if not self._jail_session.codec.busy:
+                text = self._jail_session.request("special", name, self)
+                return printable(text) if name == "__repr__" else text
+        except _GONE:  # reports describe objects after their jail has ended
+            pass
+        if self._jail_base is object:
+            return f"<{type(self).__name__} object in a jail that has ended>"
+        return getattr(self._jail_base, name)(self)
+
+    return method
+
+
+def contains(defined: bool) -> Callable[..., Any]:
+    def method(self: Any, item: object) -> Any:
+        if (_same_jail(self, item) or may_mix(self)) and defined:
+            return self._jail_session.request("special", "__contains__", self, item)
+        if hasattr(self._jail_base, "__contains__"):
+            return self._jail_base.__contains__(self, item)
+        if not hasattr(type(self), "__iter__") and not hasattr(type(self), "__getitem__"):
+            _refuse_mixing(self, item)
+        return any(member is item or member == item for member in self)
+
+    return method
+
+
+def _call(self: Any, /, *args: object, **kwargs: object) -> Any:
+    return self._jail_session.call(self, args, kwargs)
+
+
+def _hash(self: Any) -> Any:
+    if self._jail_session.codec.busy:
+        return id(self) if self._jail_hash is None else self._jail_hash
+    return self._jail_session.request("special", "__hash__", self)
+
+
+def _leave(self: Any, name: str, error: BaseException | None) -> Any:
+    # An assertion's message holds the expected value.
+    told = AssertionError() if isinstance(error, AssertionError) else error
+    return self._jail_session.request("exit", name, self, told)
+
+
+def _suppresses(self: Any, error: BaseException | None, wish: object) -> bool:
+    """A context manager cannot swallow the test's own failure."""
+    if not isinstance(error, Exception) or isinstance(error, (AssertionError, *_GONE)):
+        return False
+    return bool(wish) and bool(self._jail_session.permits("suppress"))
+
+
+def _exit(self: Any, kind: object, error: BaseException | None, traceback: object) -> bool:
+    return _suppresses(self, error, _leave(self, "__exit__", error))
+
+
+async def _async_exit(self: Any, kind: object, error: BaseException | None, traceback: object) -> bool:
+    return _suppresses(self, error, await _leave(self, "__aexit__", error))
+
+
+def _await(self: Any) -> Generator[None, None, Any]:
+    while (result := self._jail_session.request("await", self)) is None:
+        try:
+            yield
+        except GeneratorExit:
+            raise
+        except BaseException:
+            self._jail_session.request("cancel", self)
+            raise
+    return result[0]
+
+
+def _step(self: Any, value: object) -> None:
+    """A coroutine's ``send``: an event loop takes what it yields at its word, so that is always None."""
+    if (result := self._jail_session.request("await", self)) is not None:
+        raise StopIteration(result[0])
+
+
+def _throw(self: Any, error: BaseException) -> NoReturn:
+    self._jail_session.request("cancel", self)
+    raise error
+
+
+METHODS: dict[str, Callable[..., Any]] = {
+    **{name: _passed_on(name) for name in specials.HARMLESS},
+    **{name: _equality(name) for name in specials.EQUALITY},
+    **{name: _operator(name) for name in specials.OPERATORS},
+    **{name: _text(name) for name in specials.TEXT},
+    "__call__": _call,
+    "__hash__": _hash,
+    "__contains__": contains(defined=True),
+    "__exit__": _exit,
+    "__aexit__": _async_exit,
+    "__await__": _await,
+}
+COROUTINE: dict[str, Callable[..., Any]] = {
+    "send": _step,
+    "throw": _throw,
+    "close": lambda self: self._jail_session.request("cancel", self),
+}
+COPYING: dict[str, Callable[..., Any]] = {
+    "__copy__": lambda self: self._jail_session.request("copy", self),
+    "__deepcopy__": lambda self, memo: self._jail_session.request("deepcopy", self),
+}

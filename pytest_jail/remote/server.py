@@ -1,0 +1,253 @@
+"""The process inside the jail: it imports the untrusted modules and does what the outside asks.
+
+A zygote imports this once and is forked into each jail. Nothing here is trusted by the outside.
+"""
+
+import builtins
+import copy
+import gc
+import importlib
+import inspect
+import io
+import os
+import random
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from pytest_jail.remote.codec import HEADER
+from pytest_jail.remote.errors import CannotCross
+from pytest_jail.remote.inside import InsideCodec
+
+CHANNEL = 3
+#: What answers to exercises import most. Here it costs once, not once a test.
+_PRELOADED = "bisect functools heapq itertools math string textwrap typing unicodedata"
+#: How long one coroutine may hold the turn while the caller's event loop has others to run.
+_SLICE_SECONDS = 0.005
+_print = print
+_getpid = os.getpid
+
+
+class _Input(io.TextIOBase):
+    """``sys.stdin``, read from the caller's."""
+
+    def __init__(self, ask: Callable[..., Any]) -> None:
+        self._ask = ask
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int | None = -1, /) -> str:
+        return str(self._ask("read", size))
+
+    def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
+        return str(self._ask("readline", size))
+
+
+class Server:
+    def __init__(self, channel: int) -> None:
+        self._reader = open(channel, "rb", closefd=False)  # noqa: SIM115
+        self._writer = open(channel, "wb", closefd=False)  # noqa: SIM115
+        self._codec = InsideCodec(self._ask)
+        #: Whose turn it is to use the channel. The module's threads get it only while a call runs.
+        self._turn = threading.RLock()
+        self._pid = _getpid()
+        self._streams = sys.stdout, sys.stderr
+        self._imported: set[str] = set()
+        self._loop: Any = None
+        self._tasks: dict[int, Any] = {}
+        self.operations: dict[str, Callable[..., Any]] = {
+            "call": _call,
+            "special": lambda name, target, *args: getattr(type(target), name)(target, *args),
+            "getattr": getattr,
+            "setattr": setattr,
+            "delattr": delattr,
+            "dir": lambda target: tuple(dir(target)),
+            "vars": lambda target: {name: it for name, it in vars(target).items() if name[:2] != "__"},
+            "signature": _signature,
+            "copy": copy.copy,
+            "deepcopy": copy.deepcopy,
+            "import": self._import,
+            "public": _public_names,
+            "exit": _exit_context,
+            "await": self._await,
+            "cancel": self._cancel,
+            "printer": self._choose_printer,
+        }
+
+    def run(self) -> NoReturn:
+        self._turn.acquire()
+        self._start(*self._receive()[1])
+        while True:
+            self._answer(outermost=True)
+
+    def _start(self, folder: str, seed: int, names: tuple[str, ...], *files: Any) -> None:
+        os.makedirs(folder, exist_ok=True)
+        os.chdir(folder)
+        for path, content in zip(files[::2], files[1::2], strict=True):
+            if "/" in path:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "wb") as file:
+                file.write(content)
+        self._codec.modules = names
+        for name in names:
+            if sys.modules.pop(name, None):  # the module shadows one of the standard library's
+                for child in [it for it in sys.modules if it.startswith(name + ".")]:
+                    del sys.modules[child]
+        sys.path.insert(0, folder)
+        sys.argv = [f"{names[0]}.py"]
+        sys.dont_write_bytecode = True
+        # A replay must draw the same numbers as the jail that was recorded.
+        random.seed(seed)
+        self.connect_console()
+
+    def connect_console(self) -> None:
+        sys.stdin = _Input(self._ask)
+        builtins.input = self._input
+        warnings.showwarning = self._warn  # type: ignore[assignment]
+        warnings.simplefilter("always")
+        warnings.simplefilter("ignore", ResourceWarning)
+
+    def _receive(self) -> tuple[str, list[Any]]:
+        header = self._reader.read(HEADER.size)
+        if not header:
+            os._exit(0)
+        return self._codec.loads(self._reader.read(HEADER.unpack(header)[0]))
+
+    def _send(self, data: bytes) -> None:
+        for stream in self._streams:
+            if not stream.closed:
+                stream.flush()
+        self._writer.write(data)
+        self._writer.flush()
+
+    def _answer(self, *, outermost: bool) -> tuple[str, Any] | None:
+        """Serve one request. If the message answers a question of ours instead, return it."""
+        try:
+            verb, values = self._receive()
+            if verb in ("return", "raise"):
+                return verb, values[0]
+            if outermost:
+                self._turn.release()
+            try:
+                reply = "return", self.operations[verb](*values)
+            finally:
+                del values
+                if outermost:
+                    self._turn.acquire()
+        except BaseException as error:
+            reply = "raise", error
+        if _getpid() != self._pid:  # the module forked, and its child returned
+            os._exit(0)
+        try:
+            data = self._codec.dumps(reply[0], reply[1:], last=outermost)
+        except Exception as error:
+            self._codec.shared.end_all()
+            reason = error if isinstance(error, CannotCross) else f"the result cannot cross: {error!r}"
+            data = self._codec.dumps("refuse", [str(reason)])
+        self._send(data)
+        return None
+
+    def _ask(self, verb: str, *values: object) -> Any:
+        with self._turn:
+            if _getpid() != self._pid:
+                raise CannotCross("only the module's first process can reach the caller")
+            self._send(self._codec.dumps(verb, values))
+            while (answer := self._answer(outermost=False)) is None:
+                pass
+        if answer[0] == "raise":
+            raise answer[1]
+        return answer[1]
+
+    def _input(self, prompt: object = "", /) -> Any:
+        if isinstance(sys.stdin, _Input) and (patched := self._ask("input", prompt)):
+            return patched[0]
+        _print(end=str(prompt))
+        if not (line := sys.stdin.readline()):
+            raise EOFError("EOF when reading a line")
+        return line.removesuffix("\n")
+
+    def _choose_printer(self, patched: bool) -> None:
+        def forward(*args: object, **kwargs: Any) -> None:
+            if kwargs.get("file") is not None:
+                _print(*args, **kwargs)
+            else:
+                self._ask("print", tuple(kwargs.items()), *args)
+
+        builtins.print = forward if patched else _print
+
+    def _warn(self, message: object, category: type, filename: str, lineno: int, *rest: object) -> None:
+        if not self._codec.busy:
+            self._ask("warn", str(message), category, os.path.basename(filename), lineno)
+
+    def _import(self, name: str) -> bool:
+        if name in self._imported and name in sys.modules:
+            module = importlib.reload(sys.modules[name])
+        else:
+            module = importlib.import_module(name)
+        self._imported.add(name)
+        return hasattr(module, "__path__")
+
+    def _await(self, awaitable: Any) -> tuple[Any] | None:
+        """Let an awaitable run for a slice. Once it is done, return its result in a tuple."""
+        import asyncio
+
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            asyncio.set_event_loop(self._loop)
+        if id(awaitable) not in self._tasks:
+            self._tasks[id(awaitable)] = asyncio.ensure_future(awaitable, loop=self._loop), awaitable
+        task = self._tasks[id(awaitable)][0]
+        self._loop.run_until_complete(asyncio.wait([task], timeout=_SLICE_SECONDS))
+        if not task.done():
+            return None
+        del self._tasks[id(awaitable)]
+        return (task.result(),)
+
+    def _cancel(self, awaitable: Any) -> None:
+        if id(awaitable) in self._tasks:
+            task = self._tasks.pop(id(awaitable))[0]
+            task.cancel()
+            self._loop.run_until_complete(sys.modules["asyncio"].wait([task], timeout=_SLICE_SECONDS))
+        elif hasattr(awaitable, "close"):
+            awaitable.close()
+
+
+def _call(target: Any, keywords: Any, *args: object) -> object:
+    return target(*args, **dict(keywords)) if keywords else target(*args)
+
+
+def _exit_context(name: str, target: object, error: BaseException | None) -> object:
+    return getattr(type(target), name)(target, None if error is None else type(error), error, None)
+
+
+def _signature(target: Any) -> object:
+    return tuple(
+        (it.name, int(it.kind), () if it.default is it.empty else (it.default,))
+        for it in inspect.signature(target).parameters.values()
+    )
+
+
+def _public_names(module: object) -> tuple[str, ...]:
+    return tuple(getattr(module, "__all__", [name for name in vars(module) if name[:1] != "_"]))
+
+
+def open_streams() -> None:
+    """Line buffering, so that what was printed before a kill is shown."""
+    sys.stdout, sys.stderr = (
+        open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        for fd in (1, 2)
+    )
+
+
+def serve(server: type[Server] = Server) -> NoReturn:
+    os.set_inheritable(CHANNEL, False)
+    open_streams()
+    server(CHANNEL).run()
+
+
+for _name in _PRELOADED.split():
+    importlib.import_module(_name)
+gc.freeze()
