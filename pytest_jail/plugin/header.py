@@ -41,11 +41,11 @@ def describe(config: pytest.Config) -> str:
     if not all(spec.startswith("popen") and "via=" not in spec for spec in workers):
         return f"jail: {subject}, on the workers' hosts; {_enforced(settings, None)}"
     try:
-        from pytest_jail.sandbox.runtime import describe_host
+        from pytest_jail.sandbox.runtime import describe_host, describe_limits
         from pytest_jail.sandbox.spec import Spec
 
         spec = Spec(settings, sharers=len(workers) or 1, cgroup=options.flag_path(config, "cgroup"))
-        host, limits = describe_host(spec.cgroup), None
+        host, limits = describe_host(spec.cgroup), describe_limits(spec)
     except JailError as error:
         return printable(f"jail: {subject}; unavailable: {str(error).splitlines()[0]}")
     cgroup = f"cgroup {host.cgroup}" if host.cgroup else "no cgroup (only rlimits bound memory and processes)"

@@ -60,10 +60,8 @@ class Recorder:
         record: dict[str, Any] = {"verdict": outcome.verdict.value, "message": outcome.message}
         if outcome.verdict is not Verdict.OK:
             # Being throttled is not why a test failed, unless its failure says so.
-            bystander = outcome.verdict is Verdict.THROTTLED and outcome.message not in (
-                failure or outcome.message
-            )
-            record["decisive"] = not bystander
+            is_cause = failure is None or failure.startswith(outcome.message)
+            record["decisive"] = is_cause or outcome.verdict is not Verdict.THROTTLED
         if self._has_figures:
             record["limits"] = {name: it for name, it in outcome.limits._asdict().items() if it is not None}
             record["usage"] = outcome.usage._asdict()
@@ -160,14 +158,12 @@ class Recorder:
 
 
 def _has_files(directory: int) -> bool:
+    from pytest_jail.sandbox.safe_files import list_directory
+
     try:
-        fd = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=directory)
+        return not _BY_PRODUCTS.issuperset(list_directory(directory))
     except PermissionError:
         return True
-    try:
-        return not _BY_PRODUCTS.issuperset(os.listdir(fd))
-    finally:
-        os.close(fd)
 
 
 def _utf8(path: str) -> str:

@@ -109,8 +109,8 @@ class Reporter:
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         # xdist's controller does not collect, so it learns of marked tests after the header.
         late = self._announce() if self._verdicts else None
-        discarded = {name: said["discarded"] for name, said in self._workers.items() if said.get("discarded")}
-        summary.write_findings(terminalreporter, self._results, discarded, self._verdicts)
+        workers = [Result(f"worker {name}", record=said) for name, said in sorted(self._workers.items())]
+        summary.write_findings(terminalreporter, [*self._results, *workers], self._verdicts)
         if self._hungriest is not None:
             summary.write_hungriest(terminalreporter, self._results, self._hungriest)
         if late:

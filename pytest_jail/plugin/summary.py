@@ -33,16 +33,12 @@ def is_notable(record: Mapping[str, Any]) -> bool:
 def write_findings(
     terminal: pytest.TerminalReporter,
     results: Sequence[Result],
-    discarded: Mapping[str, Sequence[str]],
     verdicts: Counter[str],
 ) -> None:
-    """``discarded`` holds the project files that each jailed worker wrote."""
     lines: dict[str, list[str]] = {}
     for result in results:
         for label, text in _findings(result.record):
             lines.setdefault(label, []).append(f"{result.nodeid} - {text}")
-    for worker, paths in discarded.items():
-        lines.setdefault("DISCARDED", []).append(f"worker {worker} - {_thrown_away(paths)}")
     if not lines:
         return
     terminal.write_sep("=", "jail summary", cyan=True, bold=True)
@@ -61,20 +57,16 @@ def write_findings(
 
 
 def _findings(record: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    if record["verdict"] != "ok":
+    if record.get("verdict", "ok") != "ok":
         yield Verdict(record["verdict"]).word, record["message"].partition("\n")[0]
     if leaked := record.get("leaked_processes"):
         yield "LEAKED", f"left running, and killed: {_some(leaked)}"
     if paths := record.get("discarded"):
-        yield "DISCARDED", _thrown_away(paths)
+        yield "DISCARDED", f"changes to project files were thrown away: {_some(paths)}"
     if "kept" in record:
         yield "KEPT", record["kept"]
     if "trouble" in record:
         yield "WARNING", record["trouble"]
-
-
-def _thrown_away(paths: Sequence[str]) -> str:
-    return f"changes to project files were thrown away: {_some(paths)}"
 
 
 def _some(names: Sequence[str]) -> str:

@@ -1,0 +1,82 @@
+"""A jailed worker's start and collection, seen from outside. Each file has the run's limits to itself."""
+
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+from pytest_jail.errors import SettingError
+from pytest_jail.plugin import options
+from pytest_jail.plugin.channel import Garbled
+from pytest_jail.plugin.checks import Either, Names, checked_report, conform
+from pytest_jail.plugin.protocol.run import Run
+from pytest_jail.plugin.protocol.tenant import Tenant
+from pytest_jail.plugin.worker.conversation import Conversation
+from pytest_jail.sandbox.watch import Watch
+from pytest_jail.settings import DEFINITIONS, Settings, parse_settings
+
+_ROWS = [(str, Either(None, str), Either(None, Names(Either(None, float, str))))]
+
+
+class Test(NamedTuple):
+    position: int
+    nodeid: str
+    #: Its ``xdist_group``.
+    group: str | None
+    settings: Settings
+
+
+class Collection(Conversation):
+    def __init__(self, run: Run, tenant: Tenant, killed: Container[str]) -> None:
+        super().__init__(run, tenant)
+        self._killed = killed
+        self._settings = options.run_settings(run.config)
+        #: The file, directory or class being collected, or "" for the session.
+        self.collector = ""
+        self.tests: list[Test] = []
+        self.has_groups = False
+        self._positions: dict[str, int] = {}
+        #: Those that failed or were skipped, serialised.
+        self.reports: list[dict[str, Any]] = []
+
+    def on_collecting(self, nodeid: object) -> bool:
+        """Answers whether this collector got an earlier jail killed."""
+        name = conform(nodeid, str)
+        self.tenant.watch.sample()
+        if self.tenant.watch.fired:
+            self.is_complete = True
+        else:
+            self.collector = name
+            self.tenant.watch = Watch(self.tenant.cell)
+            for fd, sink in self.tenant.streams.sinks.items():
+                self.tenant.watch.capture(fd, sink)
+        return name in self._killed
+
+    def on_collectreport(self, nodeid: object, data: object) -> None:
+        report = checked_report(data, self.run.colours)
+        if report.get("$report_type") != "CollectReport" or report["outcome"] not in ("failed", "skipped"):
+            raise Garbled("a report of the wrong kind")
+        sections = self.expanded(report.get("sections", []))
+        known = {name: report[name] for name in ("$report_type", "outcome", "longrepr", "result")}
+        self.reports.append(known | {"nodeid": conform(nodeid, str), "sections": sections})
+
+    def on_items(self, rows: object) -> None:
+        for nodeid, group, limits in conform(rows, _ROWS):
+            settings = self._with(limits) if limits else self._settings
+            self.tests.append(Test(len(self.tests), nodeid, group, settings))
+
+    def _with(self, limits: dict[str, object]) -> Settings:
+        try:
+            if all(name in DEFINITIONS and DEFINITIONS[name].adjustable for name in limits):
+                return parse_settings(limits).over(self._settings)
+        except SettingError:
+            pass
+        raise Garbled("limits that no marker could set")
+
+    def on_collected(self, has_groups: object) -> None:
+        self.has_groups, self.is_complete = conform(has_groups, bool), True
+        self._positions = {test.nodeid: test.position for test in self.tests}
+
+    def position(self, test: Test) -> int | None:
+        """Where this collection has a test of the first one, whose order it need not share."""
+        if test.position < len(self.tests) and self.tests[test.position].nodeid == test.nodeid:
+            return test.position
+        return self._positions.get(test.nodeid)

@@ -1,0 +1,64 @@
+"""The controller's side of jailed workers."""
+
+from typing import Any
+
+import pytest
+
+from pytest_jail.plugin.channel import Decoder
+from pytest_jail.plugin.distribution import KEY
+
+#: One of xdist's events that holds all those of one test, which costs far less than sending each.
+BATCH = "jail_batch"
+
+
+class JailedWorkers:
+    """A plugin. Make it before xdist reads its options."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        option = config.option
+        if option.usepdb or getattr(option, "trace", False):
+            raise pytest.UsageError(
+                "a jailed worker has no terminal for --pdb or --trace; use --jail-scope=test"
+            )
+        self._config = config
+        self._session: pytest.Session | None = None
+        # xdist would leave the collecting to this process, which has no jail.
+        self._only_collects, option.collectonly = option.collectonly, False
+        if self._only_collects and not option.tx:
+            option.numprocesses = 1
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._session = session
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collectstart(self) -> None:
+        raise pytest.UsageError(
+            "these options would import the tests outside the workers' jails; drop --jail-scope=worker"
+        )
+
+    @pytest.hookimpl(optionalhook=True, trylast=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[KEY]["only_collect"] = self._only_collects
+        process, decoder = node.process_from_remote, Decoder()
+
+        def unbatch(event: Any) -> None:
+            if type(event) is not tuple or event[0] != BATCH:
+                process(event)
+                return
+            decoder.feed(event[1])
+            while (inner := decoder.next()) is not None:
+                process(inner)
+
+        node.process_from_remote = unbatch
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        ids = getattr(node, "workeroutput", {}).get(KEY, {}).get("ids")
+        if ids is None or self._session is None or self._config.option.collectonly:
+            return
+        self._config.option.collectonly = True
+        self._session.testscollected = len(ids)
+        terminal: Any = self._config.pluginmanager.get_plugin("terminalreporter")
+        if terminal:
+            terminal._numcollected = len(ids)
+            terminal.write_line("\n".join(ids))

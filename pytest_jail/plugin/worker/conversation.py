@@ -1,0 +1,131 @@
+"""Following what a jailed worker says during one piece of work. All of it is hostile until checked."""
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_jail.errors import JailError
+from pytest_jail.plugin import distribution, relays, standins
+from pytest_jail.plugin.channel import Garbled
+from pytest_jail.plugin.checks import Either, Names, conform, harmless
+from pytest_jail.plugin.protocol.run import Run
+from pytest_jail.plugin.protocol.tenant import Tenant
+from pytest_jail.verdicts import Outcome, Verdict
+
+Sections = list[tuple[str, str]]
+_WARNING_PLACE = (frozenset(("config", "collect", "runtest")), str, Either(None, (str, int, str)))
+_STOP = (int, Either(None, str), Names(object))
+#: The supervisor writes these entries of ``workeroutput`` itself.
+_NOT_THE_JAILS = (distribution.KEY, "cov_", "exitstatus", "shouldfail", "shouldstop", "usage_error")
+
+
+class Stop(NamedTuple):
+    """The end of a jail's session."""
+
+    status: int
+    usage_error: str | None
+    output: dict[str, object]
+
+
+class Conversation:
+    """A message ``[kind, number, *fields]`` is taken by the method ``on_KIND``."""
+
+    def __init__(self, run: Run, tenant: Tenant) -> None:
+        self.run = run
+        self.tenant = tenant
+        self.is_complete = False
+        self.stop: Stop | None = None
+        #: Arguments for ``pytest_warning_recorded``.
+        self.warnings: list[dict[str, object]] = []
+        #: The log records of the phase that has not yet been reported.
+        self.logged: list[str] = []
+        self.no_space = False
+
+    def follow(self, last: bool = False) -> Outcome:
+        """Take messages until the work or the session is complete, or the jail is dead."""
+        tenant, fault = self.tenant, None
+        try:
+            while not self.is_complete and (message := tenant.receive()) is not None:
+                kind, number, *fields = message
+                handler: Callable[..., object] | None = getattr(self, f"on_{kind}", None)
+                if handler is None or handler.__code__.co_argcount != len(fields) + 1:
+                    raise Garbled("a message of no known kind, or one out of order")
+                answer = handler(*fields)
+                if number:
+                    tenant.answer(number, answer)
+        except Garbled as error:
+            fault = Verdict.CRASHED, f"crashed: the worker sent pytest {error}"
+        except JailError as error:
+            fault = Verdict.BROKEN, str(error)
+        try:
+            outcome = tenant.finish(
+                self.is_complete or bool(fault), last or bool(fault or self.stop), self.no_space
+            )
+        except JailError as error:
+            return Outcome(Verdict.BROKEN, str(error))
+        if fault and not outcome.verdict.fatal:
+            return outcome._replace(verdict=fault[0], message=fault[1])
+        return outcome
+
+    def unreported_output(self, suffix: str = "") -> Sections:
+        """After a kill: the sections that the jail had no time to report."""
+        streams = self.tenant.streams
+        texts = [*streams.take_captured(), "\n".join(self.logged).strip()]
+        return [
+            (f"Captured {kind}{suffix}", streams.expand(harmless(text, self.run.colours)))
+            for kind, text in zip(("stdout", "stderr", "log"), texts, strict=True)
+            if text
+        ]
+
+    def expanded(self, sections: Sections) -> Sections:
+        return [(title, self.tenant.streams.expand(text)) for title, text in sections]
+
+    def on_captured(self) -> list[str]:
+        return list(self.tenant.streams.take_captured())
+
+    def on_cache(self, request: object) -> object:
+        return relays.use_cache(self.run.config, request)
+
+    def on_coverage(self, data: object) -> None:
+        self.run.coverage.receive(data)
+
+    def on_warning(self, data: object, when: object, nodeid: object, location: object) -> None:
+        when, nodeid, location = conform([when, nodeid, location], _WARNING_PLACE)
+        message = standins.rebuild_warning(data)
+        self.warnings.append(
+            {"warning_message": message, "when": when, "nodeid": nodeid, "location": location}
+        )
+
+    def on_log(self, name: object, raw: object) -> None:
+        text = conform(raw, str, self.run.colours)
+        if name == "report":
+            self.logged.append(text)
+        elif path := _log_file(self.run.config):
+            self.tenant.watch.count(len(text))
+            try:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                with open(path, "a", encoding="utf-8") as file:
+                    file.write(text + "\n")
+            except OSError as error:
+                raise JailError(f"cannot write the log file {path}: {error.strerror}") from None
+
+    def on_broken(self, text: object) -> None:
+        raise JailError(f"pytest or a plugin failed in the jail:\n{conform(text, str).rstrip()}")
+
+    def on_stop(self, status: object, usage_error: object, output: object) -> None:
+        code, text, entries = conform([status, usage_error, output], _STOP)
+        theirs = {name: value for name, value in entries.items() if not name.startswith(_NOT_THE_JAILS)}
+        self.stop, self.is_complete = Stop(code, text, theirs), True
+
+
+def failure_text(outcome: Outcome, during: str) -> str:
+    return outcome.message if "\n" in outcome.message else f"{outcome.message}, during {during}"
+
+
+def _log_file(config: pytest.Config) -> str | None:
+    if not config.pluginmanager.has_plugin("logging"):
+        return None
+    name: Any = config.getoption("log_file") or config.getini("log_file")
+    return os.path.abspath(name) if name else None
