@@ -6,7 +6,7 @@ import sys
 import sysconfig
 from glob import glob
 
-from setuptools import find_packages, setup
+from setuptools import setup
 from setuptools.command.build_ext import build_ext
 
 NATIVE = "pytest_jail/native"
@@ -28,16 +28,11 @@ class BuildWithInit(build_ext):
         super().build_extension(extension)
 
 
-layout = {
-    "packages": [*find_packages(include=["pytest_jail*"]), "pytest_jail.recipes"],
-    "package_dir": {"pytest_jail": "pytest_jail", "pytest_jail.recipes": "rootfs"},
-}
 if sys.platform == "linux":
     setup(
-        **layout,
         cffi_modules=[f"{NATIVE}/build.py:builder"],
         cmdclass={"build_ext": BuildWithInit},
         options={"bdist_wheel": {"py_limited_api": "cp310"}},
     )
 else:
-    setup(**layout)
+    setup()

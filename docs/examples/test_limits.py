@@ -1,0 +1,27 @@
+"""Run with: pytest -v docs/examples/test_limits.py"""
+
+import os
+import socket
+import time
+
+import pytest
+
+
+@pytest.mark.jail
+def test_is_alone():
+    assert os.getppid() == 1
+    assert socket.if_nameindex()[0] == (1, "lo")
+
+
+@pytest.mark.jail(memory="64m")
+def test_takes_too_much_memory():
+    print("allocating 300 MiB")
+    assert len(b"x" * (300 << 20)) == 300 << 20
+
+
+@pytest.mark.jail(cpus=0.2)
+def test_is_held_to_a_fifth_of_a_core():
+    start = time.monotonic()
+    while time.process_time() < 0.2:
+        pass
+    assert time.monotonic() - start > 0.5
