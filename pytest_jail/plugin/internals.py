@@ -23,7 +23,8 @@ _OWN_FRAMES = (__name__, "pytest_jail.plugin.protocol")
 #: For each module, the names that must be in it. ``Class.name`` may also be an instance's attribute.
 _NEEDED = {
     "_pytest.config": "create_terminal_writer",
-    "_pytest.runner": "check_interactive_exception SetupState.stack SetupState.teardown_exact",
+    "_pytest.runner": "call_and_report check_interactive_exception SetupState.stack "
+    "SetupState.teardown_exact",
     "_pytest.fixtures": "TopRequest._fillfixtures FixtureRequest._fixture_defs FixtureDef._finalizers "
     "FixtureDef._scope FixtureDef.cached_result FixtureDef.finish FuncFixtureInfo.name2fixturedefs",
     "_pytest.python": "Function._request Function._fixtureinfo Function._initrequest",
@@ -98,6 +99,11 @@ def with_function(method: pluggy.HookImpl, function: Callable[..., object]) -> p
     changed: Any = copy.copy(method)
     changed.function = function
     return changed  # type: ignore[no-any-return]
+
+
+def run_phase(item: pytest.Item, when: str, **arguments: object) -> pytest.TestReport:
+    """Call a phase's hook, make its report and offer its exception to debuggers. Log nothing."""
+    return _private("runner").call_and_report(item, when, False, **arguments)  # type: ignore[no-any-return]
 
 
 def is_interactive(call: pytest.CallInfo[None], report: pytest.TestReport) -> bool:
@@ -210,6 +216,16 @@ def set_up(item: Any, fixture: Fixture) -> None:
     finally:
         request._arg2fixturedefs = definitions
         request._fixture_defs.pop(fixture.name, None)
+
+
+def set_up_early(item: pytest.Item, fixture: Fixture) -> None:
+    """Set up a session fixture for an item whose turn has not come."""
+    stack = item.session._setupstate.stack
+    stack[item] = ([], None)
+    try:
+        set_up(item, fixture)
+    finally:
+        del stack[item]
 
 
 def parameter(item: Any, fixture: Fixture) -> object:
@@ -363,6 +379,12 @@ def divert_captured(config: pytest.Config, read: Callable[[], tuple[str, str]]) 
     capture_manager(config)._global_capturing.readouterr = lambda: result(*read())
 
 
+def is_terminal_captured(config: pytest.Config) -> bool:
+    """Whether even what pytest itself prints now would land in the captured stdout."""
+    capture = _capturing(config, "out")
+    return hasattr(capture, "targetfd_save") and capture._state == "started"
+
+
 def real_stdin(config: pytest.Config) -> int:
     return int(getattr(_capturing(config, "in_"), "targetfd_save", 0))
 
@@ -409,3 +431,9 @@ def log_handlers(config: pytest.Config) -> dict[str, Any]:
 def begin_live_log_phase(handler: Any, when: str) -> None:
     if handler._when != when:
         handler.set_when(when)
+
+
+def continue_live_log_phase(handler: Any, when: str) -> None:
+    """A jail's records began this phase, so do not head it again when it is announced outside."""
+    if handler._when == when:
+        handler.set_when = lambda when: delattr(handler, "set_when")

@@ -8,10 +8,11 @@ the real stdout and stderr   ---->   the terminal, live, with escapes spelled ou
 import codecs
 import contextlib
 import functools
+import io
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
@@ -142,6 +143,16 @@ class Streams:
 
     def expand(self, text: str) -> str:
         return self._large.get(text, text)
+
+    @contextlib.contextmanager
+    def capturing_terminal(self) -> Iterator[None]:
+        """Capture what pytest prints in this block, as happens to its progress within a unittest case."""
+        terminal = internals.swap_terminal_file(self._config, printed := io.StringIO())
+        try:
+            yield
+        finally:
+            internals.swap_terminal_file(self._config, terminal)
+            self._captured[0].extend(printed.getvalue().encode(errors="replace"))
 
     def when_shown(self, action: Callable[[], None]) -> None:
         """Write to the terminal now, or in its turn if output is being deferred."""

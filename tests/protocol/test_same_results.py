@@ -43,9 +43,9 @@ def test_results(case):
 @pytest.mark.parametrize(
     "options",
     [
-        "-W error --tb=short",
+        "-W error --tb=line",
         "--color=yes -vv",
-        "--capture=tee-sys --tb=line",
+        "--capture=tee-sys --tb=short",
         "--maxfail=2",
         "-p no:logging -s",
     ],

@@ -21,7 +21,7 @@ import pytest
 _VARYING = [
     (r"0x[0-9a-f]{6,}", "0xADDRESS"),
     (r" in \d+\.\d+s( \(\S+\))?", " in TIME"),
-    (r"\[gw\d+\] linux.*\n", ""),
+    (r"\[gw\d+\] linux.*\n?", ""),
     (r"popen-gw\d+/", ""),
     (r"(?m)^(=|-|_|!){3,} (.*) \1{3,}$", r"\1\1\1 \2"),
     (r"(?m)^jail: .*\n", ""),
@@ -71,7 +71,8 @@ def command(*arguments, plugins=()):
 
 def environment(**more):
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "COV"))}
-    path = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    inherited = [more.pop("PYTHONPATH", None), os.environ.get("PYTHONPATH")]
+    path = [*filter(None, inherited), str(Path(__file__).parents[1])]
     fixed = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": os.pathsep.join(path), "COLUMNS": "120"}
     return {**kept, **fixed, "PYTHONHASHSEED": "0", **more}
 

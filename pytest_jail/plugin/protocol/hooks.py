@@ -219,6 +219,8 @@ class JailedTests:
             if attempt.stays and arguments["nextitem"] is None:
                 attempt.stays = False
                 attempt.tenant.wind_up(interrupt=False)
+        if live_log := self._run.log_handlers.get("live"):
+            internals.continue_live_log_phase(live_log, "teardown")
         self._run.call(name, self._run.casting.roles(methods).outside, arguments, first)
         attempt.replay("teardown")
         return []

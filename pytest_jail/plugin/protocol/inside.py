@@ -45,12 +45,15 @@ class Inside:
         self._session = item.session
         self._config = config = run.config
         self._disowned = internals.disown_finalizers(item)
+        self._call: Any = None
+        self._sent: pytest.TestReport | None = None
         run.handlers = {
             "pytest_runtest_protocol": self._protocol,
             "pytest_runtest_setup": self._without_outsiders,
             "pytest_runtest_call": self._without_outsiders,
             "pytest_runtest_teardown": self._without_outsiders,
             "pytest_runtest_makereport": self._make_report,
+            "pytest_exception_interact": self._interact,
             "pytest_runtest_logreport": self._log_subtest,
             "pytest_enter_pdb": self._enter_debugger,
             "pytest_leave_pdb": self._leave_debugger,
@@ -81,7 +84,7 @@ class Inside:
         """Finish this test. While the jail ``stays``, go on to run the tests that pytest names."""
         try:
             self._nextitem, self._stays = nextitem, stays
-            self._finish_test(setup)
+            self._finish_test(self._report_setup(setup))
             if stays:
                 self._run.timers.stop()
                 self._run.timers.timeout = None
@@ -108,56 +111,37 @@ class Inside:
         def run_test(item: pytest.Item) -> bool:
             self._begin(item)
             internals.request_of(item)
-            self._finish_test(
-                pytest.CallInfo.from_call(lambda: item.ihook.pytest_runtest_setup(item=item), "setup")
-            )
+            self._finish_test(internals.run_phase(item, "setup"))
             return True
 
         wrappers = [it for it in self._run.casting.roles(methods).inside if it.wrapper or it.hookwrapper]
         return self._run.call(name, [internals.implementation(run_test), *wrappers], arguments, first)
 
-    def _finish_test(self, setup: pytest.CallInfo[None]) -> None:
-        item, hook = self._item, self._item.ihook
-        if self._report(setup) and not self._config.option.setuponly:
-            self._report(pytest.CallInfo.from_call(lambda: hook.pytest_runtest_call(item=item), "call"))
-        nextitem = self._nextitem
+    def _report_setup(self, call: pytest.CallInfo[None]) -> pytest.TestReport:
+        """End the setup that began outside, as pytest's runner would."""
+        item = self._item
+        if call.excinfo and isinstance(call.excinfo.value, KeyboardInterrupt | pytest.exit.Exception):
+            raise call.excinfo.value
+        report: pytest.TestReport = item.ihook.pytest_runtest_makereport(item=item, call=call)
+        if call.excinfo and internals.is_interactive(call, report):
+            item.ihook.pytest_exception_interact(node=item, call=call, report=report)
+        return report
+
+    def _finish_test(self, setup: pytest.TestReport) -> None:
+        item, nextitem = self._item, self._nextitem
+        self._send_phase(setup)
+        if setup.passed and not self._config.option.setuponly:
+            self._send_phase(internals.run_phase(item, "call"))
         internals.tear_down_towards(self._session, nextitem if self._stays else None)
-        self._report(
-            pytest.CallInfo.from_call(
-                lambda: hook.pytest_runtest_teardown(item=item, nextitem=nextitem), "teardown"
-            )
-        )
+        self._send_phase(internals.run_phase(item, "teardown", nextitem=nextitem))
         if self._stays:
             internals.end_request(item)
 
-    def _report(self, call: pytest.CallInfo[None]) -> bool:
-        """Make a phase's report and send it. Returns whether the phase passed."""
-        item, link = self._item, self._link
-        error = call.excinfo.value if call.excinfo else None
-        if not link.is_mine():
-            self._streams.flush()
-            _exit(_exit_status(error))
-        uses_pdb = getattr(self._config.option, "usepdb", False)
-        if isinstance(error, pytest.exit.Exception) or (
-            isinstance(error, KeyboardInterrupt) and not uses_pdb
-        ):
-            raise error
-        report: pytest.TestReport = item.ihook.pytest_runtest_makereport(item=item, call=call)
-        interactive = call.excinfo is not None and internals.is_interactive(call, report)
-        if interactive and uses_pdb:
-            # The report goes first, since quitting the debugger ends the run. The last one cannot.
-            vars(report)["_pdbshown"] = True
-            if call.when != "teardown":
-                self._send_phase(call, report)
-                item.ihook.pytest_exception_interact(node=item, call=call, report=report)
-                return report.passed
-        if interactive:
-            item.ihook.pytest_exception_interact(node=item, call=call, report=report)
-        self._send_phase(call, report)
-        return report.passed
-
-    def _send_phase(self, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
-        item, session = self._item, self._session
+    def _send_phase(self, report: pytest.TestReport) -> None:
+        item, session, call = self._item, self._session, self._call
+        if report is self._sent:
+            return
+        self._sent = report
         extras: dict[str, object] = {}
         if call.excinfo:
             extras["exception"] = standins.describe_exception(call.excinfo.value)
@@ -205,13 +189,30 @@ class Inside:
         return self._run.call(name, self._run.casting.roles(methods).inside, arguments, first)
 
     def _make_report(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
-        internals.drop_own_frames(arguments["call"])
+        call = self._call = arguments["call"]
+        if not self._link.is_mine():
+            self._streams.flush()
+            _exit(_exit_status(call.excinfo.value if call.excinfo else None))
+        internals.drop_own_frames(call)
+        return self._without_outsiders(name, methods, arguments, first)
+
+    def _interact(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        report = arguments["report"]
+        if getattr(self._config.option, "usepdb", False) and type(report) is pytest.TestReport:
+            # Quitting the debugger ends the run, so the report goes first. The last would end the jail.
+            vars(report)["_pdbshown"] = True
+            if report.when != "teardown":
+                self._send_phase(report)
         return self._without_outsiders(name, methods, arguments, first)
 
     def _log_subtest(self, name: str, methods: Methods, arguments: Any, first: bool) -> list[object]:
         self._streams.flush()
         data = serialize(self._config, arguments["report"], self._keywords)
-        should_fail = self._link.ask("subtest", data, internals.failed_subtests(self._item))
+        failures, captured = (
+            internals.failed_subtests(self._item),
+            internals.is_terminal_captured(self._config),
+        )
+        should_fail = self._link.ask("subtest", data, failures, captured)
         if should_fail:
             self._session.shouldfail = should_fail
         return []

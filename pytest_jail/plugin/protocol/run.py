@@ -72,7 +72,7 @@ class Run:
 
     def environment(self, cell: Cell) -> dict[str, str]:
         """A jail's variables, but for the one that changes with each test. Equal ones are encoded once."""
-        variables = getattr(os.environ, "_data", os.environ).copy()
+        variables: dict[Any, Any] = getattr(os.environ, "_data", os.environ).copy()
         variables.pop(CURRENT_TEST.encode(), None)
         inputs = (variables, cell.settings.env, cell.settings.pass_env, cell.home)
         if inputs != self._environment_inputs:

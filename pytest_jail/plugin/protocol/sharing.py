@@ -38,7 +38,7 @@ def set_up_ahead(items: list[pytest.Item]) -> None:
                 for fixture in internals.wide_fixtures(item, _OUTSIDE_A_MODULE):
                     if fixture.definition.cached_result is None:
                         # A failure is cached, and raised again for the test that it belongs to.
-                        internals.set_up(item, fixture)
+                        internals.set_up_early(item, fixture)
         internals.end_request(item)
 
 

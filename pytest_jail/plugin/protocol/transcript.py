@@ -1,5 +1,6 @@
 """What a jail says during one test, checked message by message and turned into pytest's own objects."""
 
+import contextlib
 import errno
 import functools
 from collections.abc import Callable
@@ -147,7 +148,7 @@ class Transcript:
         threads = self._run.has_fixture_threads()
         explain(report, list(hints.hints(evidence, missing, self._settings, threads)))
 
-    def _on_subtest(self, data: object, failed: object) -> object:
+    def _on_subtest(self, data: object, failed: object, captured: object) -> object:
         item, count = self._item, conform(failed, int)
         report = self._report(data)
         if type(report) is pytest.TestReport and self.phase != "call":
@@ -155,7 +156,8 @@ class Transcript:
         if report.failed and count > self._failed_subtests:
             self._failed_subtests = internals.failed_subtests(item, 1)
         self._tenant.streams.catch_up()
-        item.ihook.pytest_runtest_logreport(report=report)
+        with self._tenant.streams.capturing_terminal() if captured else contextlib.nullcontext():
+            item.ihook.pytest_runtest_logreport(report=report)
         return item.session.shouldfail
 
     def _on_log(self, name: object, raw: object) -> None:

@@ -1,0 +1,257 @@
+"""Whatever a jail sends, it can fail only its own test, and its text stays text."""
+
+import copy
+import io
+import random
+import sys
+import warnings
+
+import msgpack
+import pytest
+from support.differential import run, write
+
+from pytest_jail.plugin import channel, checks, standins
+from pytest_jail.plugin.channel import Decoder, Garbled, encode
+from pytest_jail.plugin.streams import LiveText
+
+ESCAPE = "\x1b]0;title\x07\x1b[2J\x9b1m"
+ODD = [
+    None,
+    True,
+    -1,
+    2**63,
+    1e300,
+    float("nan"),
+    "",
+    "skipped",
+    ESCAPE,
+    "\ud800",
+    b"",
+    [],
+    (),
+    {},
+    [[]],
+    {"": 1},
+]
+
+
+def framed(body):
+    return len(body).to_bytes(4, "big") + body
+
+
+def decoded(data):
+    decoder = Decoder()
+    decoder.feed(data)
+    return decoder.next()
+
+
+def any_value(chance, depth=3):
+    kind = chance.choice([list, tuple, dict, None, None] if depth else [None])
+    if kind is None:
+        return chance.choice([it for it in ODD if it == it])
+    items = [any_value(chance, depth - 1) for _ in range(chance.randrange(4))]
+    return {str(key): item for key, item in enumerate(items)} if kind is dict else kind(items)
+
+
+def mutated(chance, value):
+    """The value with one part, at any depth, replaced or removed."""
+    if not isinstance(value, list | tuple | dict) or not value or chance.random() < 0.1:
+        return copy.deepcopy(chance.choice(ODD))
+    changed = dict(value) if isinstance(value, dict) else list(value)
+    key = chance.choice(list(changed) if isinstance(value, dict) else range(len(value)))
+    if chance.random() < 0.1:
+        del changed[key]
+    else:
+        changed[key] = mutated(chance, changed[key])
+    return changed
+
+
+def test_messages_survive_any_cutting_into_pieces():
+    chance = random.Random(1)
+    messages = [[any_value(chance)] for _ in range(500)]
+    stream, decoder, received = io.BytesIO(b"".join(map(encode, messages))), Decoder(), []
+    while piece := stream.read(chance.randrange(1, 40)):
+        decoder.feed(piece)
+        received += iter(decoder.next, None)
+    assert received == messages
+
+
+def test_damaged_bytes_are_decoded_or_refused():
+    chance, refused = random.Random(2), 0
+    for _ in range(5000):
+        body = bytearray(encode([any_value(chance), "x" * chance.choice([1, 2000])])[4:])
+        for _ in range(chance.randrange(1, 4)):
+            body[chance.randrange(min(len(body), 40))] = chance.randrange(256)
+        try:
+            assert type(decoded(framed(bytes(body)))) is list
+        except Garbled:
+            refused += 1
+    assert 0 < refused < 5000
+
+
+@pytest.mark.parametrize(
+    ("data", "complaint"),
+    [
+        (b"\xff\xff\xff\xff", "where the limit is"),
+        (framed(b"\x91" * 100_000 + b"\x00"), "malformed"),
+        (framed(b"\xdd\x00\x0f\x00\x00" * 1000 + bytes(1 << 20)), "malformed"),
+        (framed(msgpack.packb([[]] * (channel.MAX_CONTAINERS + 1))), "lists and maps"),
+        (framed(msgpack.packb([msgpack.ExtType(1, b"")])), "extension"),
+        (framed(msgpack.packb({})), "not a list"),
+    ],
+    ids=["huge", "deep", "false lengths", "many lists", "extension", "map"],
+)
+def test_costly_messages_are_refused(data, complaint):
+    with pytest.raises(Garbled, match=complaint):
+        decoded(data)
+
+
+def test_an_honest_message_that_is_too_large_loses_its_middle():
+    [text] = decoded(encode(["head" + "x" * channel.MAX_MESSAGE_BYTES + "tail"]))
+    assert text.startswith("head") and text.endswith("tail") and "characters left out" in text
+
+
+def test_a_damaged_report_is_refused_or_safe_to_show(request):
+    config, chance, kept = request.config, random.Random(3), 0
+    originals = []
+    for act in (lambda: [][0], lambda: pytest.skip("reason"), int):
+        report = pytest.TestReport.from_item_and_call(request.node, pytest.CallInfo.from_call(act, "call"))
+        originals.append(config.hook.pytest_report_to_serializable(config=config, report=report))
+    for _ in range(3000):
+        original = chance.choice(originals)
+        in_traceback = {**original, "longrepr": mutated(chance, original["longrepr"])}
+        try:
+            data = checks.checked_report(chance.choice([in_traceback, mutated(chance, original)]))
+        except Garbled:
+            continue
+        data |= {"nodeid": "a", "location": ("a", 0, "a"), "$report_type": "TestReport"}
+        report = config.hook.pytest_report_from_serializable(config=config, data=data)
+        shown = f"{report.longreprtext}{report.longrepr}{report.capstdout}{report.duration:.2f}"
+        assert not set(shown) & set("\x1b\x07\x9b\ud800")
+        kept += 1
+    assert 300 < kept < 2700
+
+
+def test_a_report_cannot_name_its_test_or_shadow_pytests_attributes():
+    forged = {"nodeid": "other", "location": 1, "jail": {}, "node": 1, "passed": 1, "__class__": 1, "own": 1}
+    data = checks.checked_report({"outcome": "passed", "when": "call", "longrepr": None, **forged})
+    assert set(data) & set(forged) == {"own"}
+
+
+def test_stand_ins_import_nothing_and_never_end_the_run():
+    names = [["builtins", "KeyboardInterrupt"], ["_pytest.outcomes", "Exit"], ["os", "system"], ["this", "s"]]
+    for name in names:
+        error = standins.rebuild_exception([[[name], "text"]])
+        assert type(error).__mro__[1] is Exception and str(error) == "text"
+        assert standins.rebuild_warning([[name], "text", "/etc/passwd", 1, None, False]).line == ""
+    assert "this" not in sys.modules
+
+
+def test_a_damaged_warning_is_refused_or_safe_to_show():
+    chance, kept = random.Random(4), 0
+    original = standins.describe_warning(warnings.WarningMessage(UserWarning("a"), UserWarning, "file", 1))
+    for _ in range(2000):
+        try:
+            it = standins.rebuild_warning(mutated(chance, original))
+        except Garbled:
+            continue
+        assert "\x1b" not in warnings.formatwarning(it.message, it.category, it.filename, it.lineno, it.line)
+        kept += 1
+    assert kept
+
+
+def test_live_output_keeps_only_colours_wherever_it_is_cut(capsysbinary):
+    data = f"\x1b[1;31mred\x1b[0m\x1b[8m{ESCAPE}é\r\n".encode() + b"\xff"
+    for cut in range(1, len(data)):
+        live = LiveText("stdout", checks.COLOUR)
+        for piece in (data[:cut], data[cut:], b""):
+            live.write(piece)
+        spelled = r"\x1b[8m\x1b]0;title\x07\x1b[2J\x9b1m"
+        assert capsysbinary.readouterr().out == f"\x1b[1;31mred\x1b[0m{spelled}é\r\n".encode() + b"\xff"
+
+
+FORGER = """
+    import logging, socket, time, warnings
+    import pytest
+    from pytest_jail.plugin.channel import encode
+
+    def report(**fields):
+        return encode(["phase", 0, {"outcome": "passed", "when": "call", "longrepr": None, **fields}, {}])
+
+    deep = []
+    for _ in range(100):
+        deep = [deep]
+
+    MESSAGES = {
+        "junk": b"\\0\\0\\0\\4\\xc1\\xc1\\xc1\\xc1",
+        "huge": b"\\x7f\\xff\\xff\\xff",
+        "deep": report(custom=deep),
+        "unknown": encode(["shell", 0, "true"]),
+        "early teardown": report(when="teardown"),
+        "second setup": report(when="setup"),
+        "two calls": report() * 2,
+        "two reports": encode(["subtest", 0, {"outcome": "passed", "when": "teardown", "longrepr": None}, 0, False]),
+        "no outcome": report(outcome="splendid"),
+        "not a number": report(duration=float("nan")),
+        "skip with no reason": report(outcome="skipped"),
+        "half a subtest": report(_report_type="SubTestReport"),
+        "extra half": report(extras=[1]),
+    }
+
+    @pytest.fixture
+    def connection(request):
+        return request.config.pluginmanager.get_plugin("jail-tests")._attempt.inside._link._connection
+
+    @pytest.mark.parametrize("name", MESSAGES)
+    def test_sends(connection, name):
+        connection.sendall(MESSAGES[name])
+        time.sleep(60)
+
+    def test_shuts_down(connection):
+        connection.shutdown(socket.SHUT_RDWR)
+        time.sleep(60)
+
+    @pytest.mark.jail(timeout=0.5)
+    def test_never_reads_answers(connection):
+        for _ in range(1_000_000):
+            connection.sendall(encode(["captured", 1]))
+
+    def test_renames_itself(connection):
+        connection.sendall(report(nodeid="other", jail={"verdict": "oom"}) + report(when="teardown"))
+        time.sleep(60)
+
+    @pytest.mark.parametrize("key", ["../../escaped", "/tmp/escaped", "cache/lastfailed"])
+    def test_cache(cache, key):
+        with pytest.raises(ValueError):
+            cache.set(key, 1)
+
+    def test_escapes(capsys, record_property, record_testsuite_property):
+        text = %r
+        print(text)
+        with capsys.disabled():
+            print(text)
+        logging.error(text)
+        warnings.warn(text)
+        record_property(text, text)
+        record_testsuite_property(text, text)
+        raise ValueError(text)
+"""
+
+
+def test_bad_messages_fail_one_test_each(project):
+    write(project, test_it=FORGER % ESCAPE)
+    result = run(project, "--jail", "--log-cli-level=INFO", "-o", "junit_logging=all")
+    verdicts, outcomes = result.verdicts(), result.outcomes()
+    for name in [name for name in outcomes if name.startswith(("test_sends", "test_shuts"))]:
+        assert (verdicts.pop(name), outcomes.pop(name) != "passed") == ("crashed", True), name
+    assert (
+        "the test sent pytest a report out of order" in result.report("test_sends[second setup]")["longrepr"]
+    )
+    assert verdicts.pop("test_never_reads_answers") == "timeout"
+    assert set(verdicts.values()) == {"ok"}
+    assert [name for name, word in outcomes.items() if word != "passed"] == [
+        "test_never_reads_answers",
+        "test_escapes",
+    ]
+    assert not set(result.output + str(result.junit)) & set("\x1b\x07\x9b")
+    assert result.output.count(r"\x1b]0;title\x07") >= 6

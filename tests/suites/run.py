@@ -1,0 +1,120 @@
+"""Run other projects' suites plain and in each kind of jail, and compare every test's outcome.
+
+    python tests/suites/run.py [--work DIR] [PROJECT...]
+
+Each project's source distribution is downloaded with pip, and installed under DIR with what its tests
+need. The exit status is 1 if any outcome differs that is not listed here as depending on an earlier test.
+"""
+
+import argparse
+import collections
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from support import differential
+
+MODES = ["--jail", "--jail -n 2", "--jail-scope=worker -n 2"]
+
+
+class Suite(NamedTuple):
+    requirement: str
+    needs: tuple[str, ...] = ()
+    arguments: tuple[str, ...] = ()
+    plugins: tuple[str, ...] = ()
+    #: Settings without which the suite cannot pass in a jail.
+    settings: tuple[str, ...] = ()
+    #: Tests that pass only after an earlier test's side effects.
+    dependent: tuple[str, ...] = ()
+
+
+SUITES = {
+    "click": Suite("click"),
+    "jinja2": Suite("jinja2", needs=("trio",)),
+    "itsdangerous": Suite("itsdangerous", needs=("freezegun",)),
+    "cachetools": Suite("cachetools"),
+    "werkzeug": Suite(
+        "werkzeug",
+        needs=("cryptography", "ephemeral-port-reserve", "greenlet", "watchdog", "cffi"),
+        plugins=("pytest_timeout",),
+    ),
+    "simplejson": Suite("simplejson", arguments=("--pyargs", "simplejson.tests", "--import-mode=append")),
+    "python-dotenv": Suite("python-dotenv", needs=("click", "sh")),
+}
+
+
+def pip(*arguments):
+    subprocess.run([sys.executable, "-m", "pip", "--quiet", *map(str, arguments)], check=True)
+
+
+def prepare(name, suite, work):
+    """Return the unpacked source, and the directory that it is installed in."""
+    home = work / name
+    if not (home / "ready").exists():
+        shutil.rmtree(home, ignore_errors=True)
+        pip("download", "--no-deps", "--no-binary", name, "--dest", home / "download", suite.requirement)
+        [archive] = (home / "download").iterdir()
+        shutil.unpack_archive(archive, home / "source")
+        pip("install", "--target", home / "installed", archive, *suite.needs)
+        (home / "ready").touch()
+    [source] = [path for path in (home / "source").iterdir() if path.is_dir() and path.suffix != ".tmp"]
+    return source, home / "installed"
+
+
+def outcomes(run):
+    found = collections.defaultdict(list)
+    for report in run.reports:
+        found[report["nodeid"]].append((report["when"], report["outcome"], report["wasxfail"] is not None))
+    return found
+
+
+def check(name, suite, work):
+    source, installed = prepare(name, suite, work)
+    path = f"{installed / 'bin'}:{differential.environment()['PATH']}"
+
+    def run(*arguments):
+        plugins, env = ["xdist.plugin", *suite.plugins], {"PYTHONPATH": str(installed), "PATH": path}
+        return differential.run(source, *suite.arguments, *arguments, plugins=plugins, env=env)
+
+    plain = run()
+    expected = outcomes(plain)
+    print(f"{source.name}, plain: {plain.output.splitlines()[-1]}", flush=True)
+    agrees = bool(expected)
+    for mode in MODES:
+        jailed = run(*mode.split(), *suite.settings)
+        found = outcomes(jailed)
+        different = sorted(test for test in {*expected, *found} if expected.get(test) != found.get(test))
+        unexplained = [test for test in different if test not in suite.dependent]
+        print(
+            f"  {mode}: {len(found) - len(different)} of {len(expected)} the same, {len(jailed.jails)} jailed"
+        )
+        for test in different:
+            print(
+                f"    {test}: {found.get(test)}" + ("" if test in unexplained else " (needs an earlier test)")
+            )
+        if unexplained or not jailed.jails:
+            agrees = False
+            log = work / name / f"{mode.replace(' ', '')}.log"
+            log.write_text(jailed.output)
+            print(f"    output: {log}", flush=True)
+    return agrees
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "pytest-jail-suites"))
+    parser.add_argument("projects", nargs="*", metavar="PROJECT", help=", ".join(SUITES))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.projects) - set(SUITES):
+        parser.error(f"unknown project: {', '.join(sorted(unknown))}")
+    results = [check(name, SUITES[name], arguments.work.resolve()) for name in arguments.projects or SUITES]
+    return int(not all(results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
