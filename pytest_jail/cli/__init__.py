@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 
 from pytest_jail.errors import JailError, SettingError
 from pytest_jail.text import printable
@@ -20,7 +21,9 @@ RUN_FAILED = 125
 
 def complain(message: object) -> None:
     """Say something on stderr, in the command's name."""
-    print(f"pytest-jail: {printable(str(message))}", file=sys.stderr, flush=True)
+    if sys.stderr:
+        with suppress(OSError):  # its terminal or reader is gone, and the exit status still has to be right
+            print(f"pytest-jail: {printable(str(message))}", file=sys.stderr, flush=True)
 
 
 def _help() -> str:
@@ -58,7 +61,8 @@ def main(argv: list[str] | None = None) -> int:
     name = words[0]
     try:
         status: int = __import__(f"{__name__}.{name}", fromlist=["main"]).main(words[1:])
-        print(end="", flush=True)
+        if sys.stdout:
+            sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:

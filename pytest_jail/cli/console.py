@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 
 from pytest_jail.cli.signals import Forwarder
 from pytest_jail.sandbox.cell import Cell
-from pytest_jail.sandbox.relay import Relay
+from pytest_jail.sandbox.relay import Relay, open_pipe
 
 _LOCAL_FLAGS, _CONTROL_CHARACTERS = 3, 6
 
@@ -107,17 +107,17 @@ class Console(ExitStack):
         return relay
 
     def _connect_output(self, number: int) -> None:
-        source, self.fds[number] = os.pipe()
+        source, self.fds[number] = open_pipe()
         self._theirs.callback(os.close, self.fds[number])
         self._add(self.outputs, Relay(source, os.dup(number), self._count))
 
     def _connect_input(self) -> None:
         if _is_null(0) or (os.isatty(0) and _in_background(0)):
             return
-        if os.readlink("/proc/self/fd/0").startswith("pipe:"):
+        if self._cell.settings.user is None and os.readlink("/proc/self/fd/0").startswith("pipe:"):
             self.fds[0] = 0  # it leads to no file, and what the command leaves in it stays for the next
             return
-        source, sink = os.pipe()
+        source, sink = open_pipe()
         os.set_blocking(sink, False)
         self.fds[0] = source
         self.callback(os.close, source)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from subprocess import DEVNULL, PIPE, STDOUT
 from typing import IO, Any, NamedTuple
 
-from pytest_jail.sandbox.relay import Relay
+from pytest_jail.sandbox.relay import Relay, open_pipe
 
 #: None, PIPE, DEVNULL, STDOUT, a descriptor or a file.
 Redirection = int | IO[Any] | None
@@ -79,7 +79,7 @@ class Streams:
 
     def input_pipe(self) -> int:
         """Returns the end to write to, for the caller to close."""
-        self.fds[0], sink = os.pipe()
+        self.fds[0], sink = open_pipe()
         return sink
 
     def feed(self, source: Redirection, data: bytes | memoryview | None = None) -> None:
@@ -118,7 +118,7 @@ class Streams:
 
     def _relay(self, number: int, relay: Relay) -> None:
         self.outputs.append(relay)
-        relay.source, self.fds[number] = os.pipe()
+        relay.source, self.fds[number] = open_pipe()
 
     def started(self) -> None:
         """Close our copies of the command's ends."""

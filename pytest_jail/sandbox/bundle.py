@@ -7,6 +7,7 @@ does not define are ignored, as it requires, and listed so that the caller can w
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pytest_jail import values
@@ -128,7 +129,19 @@ def _capabilities(process: _Section, uid: int) -> tuple[str, ...]:
     return tuple(sorted(held))
 
 
-def _process_settings(process: _Section) -> dict[str, Any]:
+def _home(rootfs: str, uid: int) -> str:
+    """What runc makes HOME when a bundle does not set it."""
+    path = os.path.join(rootfs, "etc/passwd")
+    if os.path.realpath(path) == path and os.path.isfile(path):  # no link to the host's, and no FIFO
+        with suppress(OSError), open(path, "rb") as file:
+            for line in os.fsdecode(file.read(LARGEST_CONFIG)).splitlines():
+                fields = line.split(":")
+                if len(fields) == 7 and fields[2] == str(uid) and "\0" not in line:
+                    return fields[5]
+    return "/"
+
+
+def _process_settings(process: _Section, home: str) -> dict[str, Any]:
     process.refuse(
         "commandLine", "apparmorProfile", "selinuxLabel", "scheduler", "ioPriority", "execCPUAffinity"
     )
@@ -146,7 +159,7 @@ def _process_settings(process: _Section) -> dict[str, Any]:
         raise process.error("rlimits", "lists a type twice")
     return {
         "rlimits": parsed,
-        "env": process.setting("env", "env", process.items("env", str)),
+        "env": process.setting("env", "env", [f"HOME={home}", *process.items("env", str)]),
         "oom_score_adj": process.setting("oomScoreAdj", "oom_score_adj", process.get("oomScoreAdj", int)),
     }
 
@@ -300,7 +313,7 @@ def _translate(config: _Section, folder: str) -> Bundle:
         capabilities=_capabilities(process, user.uid),
         sysctl=linux.setting("sysctl", "sysctl", sysctl),
         seccomp=None if profile is None else json.dumps(profile),
-        **_process_settings(process),
+        **_process_settings(process, _home(rootfs, user.uid)),
         **_resources(linux.section("resources")),
     )
     masked, read_only = (

@@ -18,6 +18,13 @@ CHUNK = 1 << 16
 _FULL_PIPE = 1 << 20
 
 
+def open_pipe() -> tuple[int, int]:
+    """A pipe that a command can reopen as /dev/stdout or /dev/stdin, whichever user it runs as."""
+    ends = os.pipe()
+    os.fchmod(ends[0], 0o666)
+    return ends
+
+
 def _ready(fd: int, event: int, timeout: int | None = 0) -> bool:
     poll = select.poll()
     poll.register(fd, event)
