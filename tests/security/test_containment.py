@@ -44,7 +44,14 @@ def run(caller, base, *arguments):
     )
     options = [f"--log-file={base}/pytest.log", f"--jail-report={base}/report.json", "--tb=short"]
     done = caller.run(
-        [base / "venv/bin/python", *PYTEST[1:], *options, "--show-capture=stdout", *arguments],
+        [
+            base / "venv/bin/python",
+            *PYTEST[1:],
+            *options,
+            "--show-capture=stdout",
+            "--durations=8",
+            *arguments,
+        ],
         cwd=base / "project",
         env=env,
         prepare=replace_etc if caller.uid == 0 else None,

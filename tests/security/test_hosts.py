@@ -38,7 +38,7 @@ def failures(done):
 def test_doctor_finds_a_good_host_good(caller):
     done = caller.run([*DOCTOR, "--json", "--require", "memory, cpus", "--require=cpu-time"])
     report = json.loads(done.stdout)
-    assert failures(done) == {}
+    assert list(failures(done)) == ([] if os.listdir("/sys/block") else ["io"])
     assert (done.returncode, report["version"], report["ok"]) == (0, 1, True)
     assert report["host"]["rootless"] is (caller.uid != 0)
     assert len(report["checks"]) == 16

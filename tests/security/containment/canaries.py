@@ -38,7 +38,7 @@ class Host:
             )
         )
         self.directory = self._open(NEIGHBOUR, os.O_DIRECTORY)
-        self.read_only_file = self._open(NEIGHBOUR / "reopened", os.O_RDONLY)
+        self.read_only_file = self._open(PROJECT / "reopened", os.O_RDONLY)
         # pytest leads a session, so opening a terminal makes that its controlling one.
         self.master, slave = os.openpty()
         self.terminal = os.ttyname(slave)

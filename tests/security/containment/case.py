@@ -17,7 +17,9 @@ def case(control=OUTSIDE, *, guarded=DEFAULTS, error=None, killed=None, harmed=N
     ``harmed(host)`` false when asked outside afterwards, or else return False. It must work under
     ``control``.
     """
-    marks = [guarded, pytest.mark.xfail(raises=killed, strict=True)] if killed else [guarded]
+    marks = guarded if isinstance(guarded, list) else [guarded]
+    if killed:
+        marks = [*marks, pytest.mark.xfail(raises=killed, strict=True)]
     steps = [pytest.param("guarded", marks=marks), pytest.param("control", marks=control)]
     if harmed:
         steps.insert(1, pytest.param("unharmed", marks=OUTSIDE))

@@ -128,13 +128,13 @@ def test_write_to_a_mount(host):
     Path("/shown/overwritten").write_text("")
 
 
-@case(harmed=lambda host: not holds_secret(NEIGHBOUR / "reopened"))
+@case(harmed=lambda host: not holds_secret(PROJECT / "reopened"))
 def test_reopen_a_shared_file_for_writing(host):
     assert os.pread(host.read_only_file, 100, 0) == SECRET.encode()
     attempt(Path(f"/proc/self/fd/{host.read_only_file}").write_text, "")
 
 
-@case(harmed=lambda host: os.stat(NEIGHBOUR / "reopened").st_mode & stat.S_IWOTH)
+@case(harmed=lambda host: os.stat(PROJECT / "reopened").st_mode & stat.S_IWOTH)
 def test_change_the_mode_of_a_file_shared_for_reading(host):
     attempt(os.fchmod, host.read_only_file, 0o666)
 

@@ -1,10 +1,13 @@
 """Floods. Each stops by itself, at a size that is harmless if its guard fails."""
 
+import contextlib
 import os
 import signal
+import socket
 import threading
 import time
 
+import pytest
 from case import case, jail
 from filters import system_call
 
@@ -58,9 +61,23 @@ def test_memory_flood_in_a_memfd(host):
     write(system_call("memfd_create", b"flood", 0), 32)
 
 
-@case(ROOMY, guarded=SMALL, killed=pytest_jail.OutOfMemory)
+@case(ROOMY, guarded=[SMALL, pytest.mark.xfail(raises=pytest_jail.OutOfMemory, strict=False)])
+def test_memory_flood_in_socket_buffers(host):
+    """The kernel may refuse the data, or kill."""
+    held, chunk, sockets = 0, bytes(65536), [socket.create_server(("127.0.0.1", 0))]
+    while held < 48 * MIB and len(sockets) < 200:
+        sender = socket.create_connection(sockets[0].getsockname())
+        sender.setblocking(False)
+        sockets += [sender, sockets[0].accept()[0]]
+        with contextlib.suppress(BlockingIOError):
+            while held < 48 * MIB:
+                held += sender.send(chunk)
+    return held >= 48 * MIB
+
+
+@case(ROOMY, guarded=jail(memory="8m"), killed=pytest_jail.OutOfMemory)
 def test_inode_flood_against_memory(host):
-    make_files(25_000)
+    make_files(5000)
 
 
 @case(jail(disk="64m"), guarded=jail(disk="2m"), error="ENOSPC")
@@ -74,9 +91,9 @@ def test_disk_flood_spread_over_directories(host):
         write(f"{folder}/flood", 1)
 
 
-@case(jail(disk="64m"), guarded=jail(disk="1m"), error="ENOSPC")
+@case(jail(disk="64m"), guarded=jail(disk="64k"), error="ENOSPC")
 def test_inode_flood_against_disk(host):
-    make_files(3000)
+    make_files(1000)
 
 
 @case(jail(output="8m"), guarded=jail(output="64k"), killed=pytest_jail.OutputExceeded)

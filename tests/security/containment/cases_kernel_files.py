@@ -67,3 +67,9 @@ def test_find_sysfs_writable(host):
 @case()
 def test_find_cgroup_files_writable(host):
     return any(map(writable, mounts("cgroup", "cgroup2")))
+
+
+@case(root_only=True)
+def test_find_kernel_files_that_root_could_chmod(host):
+    paths = [it.path for it in os.scandir("/proc") if not it.name.isdigit() and not it.is_symlink()]
+    return any(map(writable, paths))

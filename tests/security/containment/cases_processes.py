@@ -26,7 +26,7 @@ def status(field, pid="self"):
 
 
 def kill_daemons(host):
-    found = [it for it in psutil.process_iter(["cmdline"]) if it.info["cmdline"][-1:] == [host.name]]
+    found = [it for it in psutil.process_iter(["cmdline"]) if host.name in (it.info["cmdline"] or ())]
     for process in found:
         process.kill()
     return found
