@@ -1,5 +1,6 @@
 """The ``pytest-jail`` command. Each subcommand is a module with ``main(argv)``, imported only when chosen."""
 
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -55,7 +56,18 @@ def _without_command(word: str | None) -> int:
 
 
 def main(argv: list[str] | None = None) -> int:
-    words = sys.argv[1:] if argv is None else argv
+    """With no ``argv`` this is the whole process, and may end it."""
+    if argv is not None or sys.argv[1:2] != ["run"]:
+        return _dispatch(sys.argv[1:] if argv is None else argv)
+    # Collecting garbage during imports and taking the interpreter apart would be a fifth of a short run.
+    gc.set_threshold(100_000)
+    status = _dispatch(sys.argv[1:])
+    if runtime := sys.modules.get("pytest_jail.sandbox.runtime"):
+        runtime.close_all()
+    os._exit(status)
+
+
+def _dispatch(words: list[str]) -> int:
     if not words or words[0] not in COMMANDS:
         return _without_command(words[0] if words else None)
     name = words[0]

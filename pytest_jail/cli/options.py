@@ -9,6 +9,9 @@ from pytest_jail.settings import DEFINITIONS, Settings, parse_settings
 from pytest_jail.text import format_size
 from pytest_jail.values import suggest
 
+#: Defaults that differ from a jailed test's.
+_OUTSIDE_PYTEST = {"memory": "half of what the caller may use", "pass_env": "none"}
+
 
 class Parser(argparse.ArgumentParser):
     """A subcommand's parser. It takes no abbreviations, and bad usage is a SettingError."""
@@ -48,7 +51,7 @@ def add_settings(
             continue
         default = getattr(defaults, name, None)
         if default is None:
-            default = definition.default
+            default = _OUTSIDE_PYTEST.get(name, definition.default)
         elif definition.metavar == "SIZE":
             default = format_size(default)
         elif isinstance(default, float):

@@ -28,7 +28,7 @@ CANNOT_EXECUTE, NOT_FOUND = 126, 127
 _KILLED = 128 + signal.SIGKILL
 _USAGE = """%(prog)s [OPTION...] ROOTFS COMMAND [ARG...]
        %(prog)s [OPTION...] --bundle DIR"""
-_DESCRIPTION = """Run a command in a jail, as PID 1. What it writes is thrown away, :rw mounts aside.
+_DESCRIPTION = """Run a command in a jail, as PID 1. Its writes to ROOTFS are thrown away.
 ROOTFS is a directory, a tarball, an OCI image layout or a docker save archive.
 Everything after COMMAND is the command's own."""
 _EPILOG = """The exit status is the command's, 128 plus a signal's number, 125 when the jail fails,
@@ -92,6 +92,8 @@ def _request(argv: list[str]) -> _Request:
         parser.error("expected ROOTFS and COMMAND, or --bundle DIR")
     if arguments.bundle is not None and words:
         parser.error(f"unexpected argument {words[0]!r}: a bundle names its own root and command")
+    if arguments.bundle is not None and given.disk:
+        parser.error("--disk cannot bound a bundle, which writes to its own root and mounts; size those")
     request = _from_words(words) if words else _from_bundle(arguments.bundle)
     cgroup = arguments.cgroup and os.path.abspath(arguments.cgroup)
     return request._replace(

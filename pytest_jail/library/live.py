@@ -3,9 +3,10 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
+from pytest_jail.errors import JailError
 from pytest_jail.library.job import Job, Launch
 from pytest_jail.library.results import Event, Stats
 from pytest_jail.library.streams import Streams
@@ -60,19 +61,21 @@ class LiveJail:
         members = self.cell.cgroups.members(self.cell.name)
         return not (self.cell.processes() if members is None else members)
 
-    def stop(self, reason: Verdict) -> list[Job]:
+    def stop(self, reason: Verdict) -> None:
         """Kill every process. The jail's counters cannot tell one command's share, so a limit ends all."""
         with self._lock:
             for job in self._jobs:
                 job.stopped_by = job.stopped_by or reason
             self.cell.kill()
             self._clocks.close()
-            return list(self._jobs)
 
     def kill(self) -> None:
         while self.modules:
             self.modules.pop().close()
-        for job in self.stop(Verdict.OK):
+        jobs = self._jobs.copy()
+        with suppress(JailError):  # its init has died, and the commands with it
+            self.stop(Verdict.OK)
+        for job in jobs:
             job.released.wait()
 
     def close(self) -> None:

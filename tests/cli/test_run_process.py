@@ -55,6 +55,7 @@ def test_a_command_that_cannot_start(caller, busybox_root, init, words, status, 
         (["--memroy", "1g", "/", "true"], "unknown option --memroy; did you mean '--memory'?"),
         (["--memory"], "--memory: expected one argument"),
         (["--bundle", "/nope"], "/nope is not a bundle"),
+        (["--bundle", "/", "--disk", "1m"], "--disk cannot bound a bundle"),
         (["--bundle", "/", "true"], "a bundle names its own root and command"),
     ],
 )

@@ -1,11 +1,13 @@
 """``pytest-jail run`` under a real terminal."""
 
 import contextlib
+import json
 import termios
 
 import pexpect
 import pytest
 from support.command import PATIENCE, RUN
+from support.host import program
 
 
 @pytest.fixture
@@ -70,6 +72,19 @@ def test_an_interactive_shell(terminal, busybox_root, init):
 
     child.sendline("exit 5")
     assert status(child) == 5
+
+
+def test_a_bundle_gets_a_terminal_of_its_own_size(terminal, caller, busybox_root):
+    caller.run([program("runc"), "spec"], check=True)
+    config = json.loads((caller.home / "config.json").read_text())
+    config["root"]["path"] = str(busybox_root)
+    config["process"] |= {"consoleSize": {"height": 11, "width": 222}, "env": ["PS1=inner> "]}
+    (caller.home / "config.json").write_text(json.dumps(config))
+    child = terminal(*RUN, "--bundle", ".")
+    child.expect_exact("inner> ")
+    ask(child, "echo $(tty) $(stty size)", "/dev/pts/0 11 222")
+    child.sendeof()
+    assert status(child) == 0
 
 
 def test_ctrl_c_ends_a_pid_one_that_has_no_handler(terminal, busybox_root):

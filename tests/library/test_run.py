@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
 
+import psutil
 import pytest
 from support.command import eventually
 
@@ -188,6 +189,23 @@ def test_no_descriptor_or_thread_is_left_even_without_close(busybox_root):
 
     counts = [use() for _ in range(5)]
     assert counts[4] <= counts[2]
+
+
+def test_a_jail_whose_init_dies_is_broken_and_can_be_reset(box):
+    command = box.spawn(["sleep", "1000.25"])
+    [sleeper] = [it for it in psutil.Process().children(recursive=True) if "1000.25" in it.cmdline()]
+    sleeper.parent().kill()
+    for use in (command.wait, lambda: box.run(["true"])):
+        with pytest.raises(JailError, match="init has died"):
+            use()
+    box.reset()
+    box.run(["true"], check=True)
+
+
+def test_an_interpreter_can_exit_with_commands_running(caller):
+    script = "from pytest_jail import Jail; jail = Jail(); [jail.spawn(['sleep', '1000']) for _ in range(5)]"
+    done = caller.run([sys.executable, "-c", script])
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_bad_settings_are_named_at_once():
