@@ -72,7 +72,7 @@ class Reporter:
             self._conclude(Result(report.nodeid, "error", report.jail))
 
     def _conclude(self, result: Result) -> None:
-        if result.record:
+        if result.record and result.outcome != "rerun":
             self._verdicts[result.record["verdict"]] += 1
             if self._path or self._hungriest is not None or summary.is_notable(result.record):
                 self._results.append(result)
@@ -121,7 +121,9 @@ class Reporter:
 
 def _combined(so_far: str, report: pytest.TestReport) -> str:
     """One word for a test's phases and subtests: its first failure, else how its call or setup ended."""
-    if so_far in ("failed", "error"):
+    if report.outcome not in ("passed", "failed", "skipped"):  # such as "rerun"
+        return report.outcome
+    if so_far in ("failed", "error") or (so_far == "rerun" and not report.failed):
         return so_far
     if report.failed:
         return "failed" if report.when == "call" else "error"

@@ -104,6 +104,8 @@ class Case(Conversation):
         report = checked_report(data, self.run.colours)
         if "when" not in report:
             raise Garbled("a report of the wrong kind")
+        if "_report_type" in report and self._read(report | {"nodeid": "", "location": ("", 0, "")}) is None:
+            raise Garbled("a report of no known kind")
         if report.get("sections"):
             report["sections"] = self.expanded(report["sections"])
         if report["outcome"] == "failed":
@@ -145,16 +147,18 @@ class Case(Conversation):
             reports.make_up("teardown", [])
         return carrier
 
+    def _read(self, report: Report) -> Any:
+        config = self.run.config
+        # pytest takes a serialised report apart as it reads it.
+        return config.hook.pytest_report_from_serializable(config=config, data=copy.deepcopy(report))
+
     def _make_up(self, when: str | None, printed_in: str | None) -> Report:
         return self._reports.make_up(when or "setup", self.unreported_output(f" {printed_in}"))
 
     def _fail(self, report: Report, outcome: Outcome) -> None:
         text = failure_text(outcome, report["when"])
         if report["outcome"] == "failed":
-            config = self.run.config
-            # pytest takes a serialised report apart as it reads it.
-            earlier = config.hook.pytest_report_from_serializable(config=config, data=copy.deepcopy(report))
-            text += f"\n\n{earlier.longreprtext}"
+            text += f"\n\n{self._read(report).longreprtext}"
         report.pop("wasxfail", None)
         report.update(outcome="failed", longrepr=text)
         error = outcome.verdict.error

@@ -1,0 +1,91 @@
+"""Per-test jails in xdist's workers, here and at the other end of a socket."""
+
+import contextlib
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+from support.differential import command, environment
+from support.runs import is_alive, wait_until
+
+SERVER = """
+from execnet.gateway_base import get_execmodel
+from execnet.script import socketserver
+socketserver.execmodel = get_execmodel("thread")
+listener = socketserver.bind_and_listen(("127.0.0.1", 0), socketserver.execmodel)
+print(listener.getsockname()[1], flush=True)
+socketserver.startserver(listener, loop=True)
+"""
+
+
+@pytest.fixture
+def remote(tmp_path):
+    """The ``--tx`` of execnet's socket server on loopback. It knows nothing of the controller's flags."""
+    argv = [sys.executable, "-c", SERVER]
+    env = environment(REMOTE_SECRET="1")
+    with subprocess.Popen(argv, cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield f"socket=127.0.0.1:{int(server.stdout.readline())}"
+        finally:
+            server.kill()
+
+
+def test_remote_workers_jail_their_tests(project, remote):
+    project.write(
+        test_it="""
+        import os, pytest
+        def test_inside(tmp_path):
+            assert os.uname().nodename.startswith("jail-")
+            assert "REMOTE_SECRET" not in os.environ
+        @pytest.mark.jail(memory="128m")
+        def test_big(): b"x" * (400 << 20)
+        def test_next(): pass
+        """
+    )
+    for flag in ("--jail", "--jail-scope=worker"):
+        done = project.run("-d", f"--tx={remote}//chdir={project.path}", env={"PYTEST_ADDOPTS": flag})
+        assert done.results() == {
+            "test_inside": ("passed", "ok"),
+            "test_big": ("failed", "oom"),
+            "test_next": ("passed", "ok"),
+        }
+        assert done.report["host"]["cgroup"] in ("v1", "v2")
+        done.has("jail: each *, on the workers' hosts; network none*", "OOM-KILLED test_it.py::test_big*")
+
+
+def test_a_worker_without_the_plugin_is_refused(project, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    done = project.run("--jail", "-d", f"--tx=popen//python={tmp_path}/bare/bin/python", report=False)
+    done.has("ERROR: pytest-jail is not installed on the worker *")
+
+
+def test_variables_that_the_controllers_conftest_set_go_in(project):
+    project.write(
+        conftest="import os\nos.environ.setdefault('FROM_CONFTEST', '1')",
+        test_it="""
+        import os, pytest
+        @pytest.mark.jail
+        def test_it(): assert (os.environ.get("FROM_CONFTEST"), os.environ.get("A_SECRET")) == ("1", None)
+        """,
+    )
+    assert project.run("-n1", env={"A_SECRET": "1"}).results() == {"test_it": ("passed", "ok")}
+
+
+@pytest.mark.parametrize("mode", ["--jail", "--jail-scope=worker"])
+def test_jails_end_with_a_killed_controller(project, caller, mode):
+    project.write(test_it="import subprocess\ndef test_it(): subprocess.run(['sleep', '120'])")
+    argv = command(mode, "-n1", plugins=["xdist.plugin"])
+    caller.own(project.path)
+
+    def family():
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(controller.pid).children(recursive=True)
+            return any(child.name() == "sleep" for child in children) and children
+
+    with caller.popen(argv, cwd=project.path, env=environment(), stdout=subprocess.DEVNULL) as controller:
+        processes = wait_until(family)
+        controller.send_signal(signal.SIGKILL)
+    assert processes
+    assert wait_until(lambda: not any(map(is_alive, processes)))
