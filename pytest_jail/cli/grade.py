@@ -8,7 +8,13 @@ from pytest_jail import values
 from pytest_jail.cli import complain
 from pytest_jail.cli.options import Parser, add_settings, settings_from
 from pytest_jail.errors import JailError, SettingError
-from pytest_jail.grading.assignment import Assignment, name_submissions, read_reference, read_tests
+from pytest_jail.grading.assignment import (
+    Assignment,
+    name_submissions,
+    read_provided,
+    read_reference,
+    read_tests,
+)
 from pytest_jail.settings import DEFINITIONS, UNTRUSTED
 from pytest_jail.text import printable
 
@@ -29,6 +35,13 @@ def _parser() -> Parser:
         "--reference", metavar="DIR", required=True, help="a correct solution, which fixes the modules' names"
     )
     add("--out", metavar="DIR", required=True, help="where to write scores.csv, index.html and the feedback")
+    add(
+        "--provide",
+        metavar="PATH",
+        action="append",
+        default=[],
+        help="a module, data file or folder of yours to put beside each submission; repeatable",
+    )
     add("-n", dest="workers", metavar="N", help="local workers (default: one a core, or none beside --tx)")
     add("--tx", metavar="SPEC", action="append", default=[], help="a remote xdist worker, such as ssh=HOST")
     add(
@@ -81,7 +94,8 @@ def _assignment(arguments: argparse.Namespace, submissions: list[str], out: str)
             raise SettingError(
                 f"the submission {path} holds the tests; name each submission, as in handins/*"
             )
-    solution, modules = read_reference(reference, [tests, out, *submissions])
+    provided = read_provided(_existing(path, "--provide") for path in arguments.provide)
+    solution, modules = read_reference(reference, [tests, out, *submissions], provided)
     folder, files, target = read_tests(tests, modules, [reference, out, *submissions])
     flags = {name: it for name, it in vars(arguments).items() if name in DEFINITIONS and it is not None}
     places = {
@@ -90,7 +104,7 @@ def _assignment(arguments: argparse.Namespace, submissions: list[str], out: str)
     private = (os.getcwd(), tests if not target else os.path.dirname(tests), reference, out, *sorted(places))
     cgroup = arguments.cgroup and os.path.abspath(arguments.cgroup)
     rules = (flags, os.getcwd(), total_time, arguments.same_process, private, cgroup)
-    return Assignment(folder, files, target, solution, modules, *rules)
+    return Assignment(folder, provided | files, target, solution, modules, provided, *rules)
 
 
 def main(argv: list[str]) -> int:

@@ -28,6 +28,8 @@ class Assignment(NamedTuple):
     target: str
     reference: Files
     modules: tuple[str, ...]
+    #: The teacher's own files, which every jail gets beside the submission's.
+    provided: Files
     #: The settings' flags as typed, and the folder that they were typed in.
     flags: dict[str, Any]
     base: str
@@ -41,7 +43,9 @@ class Assignment(NamedTuple):
         """Changes with whatever could change a score."""
         flags = sorted(self.flags.items())
         rules = (self.target, flags, self.total_time, self.same_process)
-        return fingerprint(repr(rules) + fingerprint("", self.reference), self.tests)
+        return fingerprint(
+            repr(rules) + fingerprint(fingerprint("", self.provided), self.reference), self.tests
+        )
 
 
 def fingerprint(prefix: str, files: Mapping[str, bytes]) -> str:
@@ -56,13 +60,25 @@ def is_test_file(path: str) -> bool:
     return re.fullmatch(r"test_.*\.py|.*_test\.py|conftest\.py", path.rpartition("/")[2]) is not None
 
 
-def read_reference(path: str, others: Iterable[str]) -> tuple[Files, tuple[str, ...]]:
+def read_provided(paths: Iterable[str]) -> Files:
+    files = {}
+    for path in paths:
+        try:
+            found = read_files(path, follow_links=True, unzip=False)
+        except Unreadable as error:
+            raise SettingError(f"--provide {path}: {error}") from None
+        prefix = f"{os.path.basename(path)}/" if os.path.isdir(path) else ""
+        files.update({prefix + name: content for name, content in found.items()})
+    return files
+
+
+def read_reference(path: str, others: Iterable[str], provided: Files) -> tuple[Files, tuple[str, ...]]:
     """Its files, and the names of its top-level modules. ``others`` may lie in it and are no part of it."""
     try:
         files = read_files(path, frozenset(others).__contains__)
     except Unreadable as error:
         raise SettingError(f"--reference {path}: {error}") from None
-    files = {name: content for name, content in files.items() if not is_test_file(name)}
+    files = {name: content for name, content in files.items() if not (is_test_file(name) or name in provided)}
     tops = {name.partition("/")[0].removesuffix(".py") for name in files if name.endswith(".py")}
     modules = sorted(name for name in tops - {"setup", "__init__", "__main__"} if name.isidentifier())
     if not modules:

@@ -12,7 +12,7 @@ from pytest_jail.errors import JailError, SettingError
 from pytest_jail.grading.assignment import Assignment, fingerprint
 from pytest_jail.grading.results import Sheet
 from pytest_jail.grading.store import Store
-from pytest_jail.remote.files import Files, Unreadable, read_files
+from pytest_jail.remote.files import Files, Unreadable, is_script, read_files
 from pytest_jail.text import printable
 
 _OPTIONS = (
@@ -85,7 +85,7 @@ class Batch:
             files = self._read(self._names[index])
             if not isinstance(files, str):  # execnet carries only names that UTF-8 can spell
                 files = {name.encode(errors="replace").decode(): content for name, content in files.items()}
-            channel.send(files)
+            channel.send((files, is_script(self._paths[self._names[index]])))
 
         channel.setcallback(deliver)
         node.workerinput["jail-grade"] = {

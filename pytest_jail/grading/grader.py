@@ -60,6 +60,7 @@ class Grader:
             )
 
     def _sitting(self, files: Files) -> Sitting:
+        files = files | self._assignment.provided
         return Sitting(self._assignment, self._root, self._spec, self._conduct, files)
 
     def _passed_by(self, reference: Sitting) -> list[Question]:
@@ -95,11 +96,11 @@ class Grader:
         note = f"The submission cannot be read: {printable(reason)}."
         return Sheet(tuple(map(Answer, self.questions)), (note,), 0.0, self._assignment.same_process)
 
-    def grade(self, handed_in: Files) -> Sheet:
+    def grade(self, handed_in: Files, *, script: bool = False) -> Sheet:
         started = time.monotonic()
         needed = self._needed or self._assignment.modules
         try:
-            files = arrange(handed_in, needed, single=needed[0] if len(needed) == 1 else None)
+            files = arrange(handed_in, needed, script=script)
         except Unreadable as error:
             return self.unreadable(str(error))
         sitting = self._sitting(files)

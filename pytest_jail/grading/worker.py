@@ -40,11 +40,11 @@ class _Desk:
         self._busy = True
         try:
             self._channel.send(index)
-            files = self._inbox.get()
-            if files is None:
+            if (delivery := self._inbox.get()) is None:
                 raise KeyboardInterrupt
+            files, script = delivery
             grader = self._grader = self._grader or self._prepare()
-            sheet = grader.unreadable(files) if isinstance(files, str) else grader.grade(files)
+            sheet = grader.unreadable(files) if isinstance(files, str) else grader.grade(files, script=script)
             return {"sheet": sheet.to_json(), "remarks": grader.remarks}
         except SettingError as error:
             return {"refused": str(error)}

@@ -9,7 +9,7 @@ from pytest_jail.errors import SettingError
 from pytest_jail.grading.fresh_jails import FreshJails
 from pytest_jail.plugin import options, record, selection
 from pytest_jail.remote.connection import Connection
-from pytest_jail.remote.files import Files, Unreadable, arrange, has_module, read_files
+from pytest_jail.remote.files import Files, Unreadable, arrange, has_module, is_script, read_files
 from pytest_jail.remote.loading import check_name, untrusted_spec
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import Settings
@@ -55,7 +55,8 @@ class UntrustedModules(FreshJails):
         return connection
 
     def judged(self, item: pytest.Item, report: pytest.TestReport, outcome: Outcome) -> None:
-        record.attach(item, report, outcome, None)
+        connection = self.remote.connection
+        record.attach(item, report, outcome, connection.cell if connection else None)
         item.ihook.pytest_jail_finished(nodeid=item.nodeid, item=item, outcome=outcome)
 
 
@@ -91,7 +92,7 @@ def _read(config: pytest.Config, submission: str, names: list[str]) -> Files:
         return (mixed and folder == top) or any(fnmatch(leaf, pattern) for pattern in patterns)
 
     try:
-        files = arrange(read_files(top, skip), names, single=names[0] if len(names) == 1 else None)
+        files = arrange(read_files(top, skip), names, script=is_script(top))
     except (Unreadable, OSError) as error:
         raise pytest.UsageError(f"--jail-submission: cannot use {submission}: {error}") from None
     if missing := [name for name in names if not has_module(files, name)]:

@@ -2,6 +2,7 @@
 
 import sys
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import islice
 from types import CodeType, FrameType
@@ -9,11 +10,15 @@ from typing import Any
 
 from pytest_jail.remote.errors import Misbehaved
 from pytest_jail.remote.plain import CODES, KINDS, SCALARS, numpy_code
-from pytest_jail.remote.proxies import Mirror, is_remote
+from pytest_jail.remote.proxies import Mirror
 
 __tracebackhide__ = True
 #: These give Python's own machinery an answer, which differs with a class's design.
 _UNCHECKED = frozenset({"import", "public", "dir", "vars", "signature", "exit", "printer", "cancel"})
+#: In place of a depth: the object came in a changed container, or with an exception.
+INDIRECT = -1
+#: An object of the module's in a message, and how deep it lay.
+Arrival = tuple[int, Any]
 
 
 class Ignored:
@@ -45,6 +50,8 @@ class Conduct:
         #: For each place, how deep in its results the reference had objects.
         self._depths: dict[object, set[int]] = {}
         self._gave_values: set[object] = set()
+        #: The tests in which the reference's objects came by an indirect way.
+        self._indirect: set[str] = set()
 
     def _place(self) -> object:
         frame: FrameType | None = sys._getframe(2)
@@ -61,28 +68,50 @@ class Conduct:
             self._acts.add(key)
         return key in self._acts
 
-    def check(self, verb: str, values: tuple[Any, ...], result: Any, arrivals: list[tuple[int, bool]]) -> Any:
-        """The result, unless it has an object where the reference's had plain data."""
+    def check(self, request: Sequence[Any], answer: str, result: Any, arrivals: list[Arrival]) -> Any:
+        """The result of one message, unless it has an object where the reference's had plain data."""
+        verb = request[0]
         if not (arrivals or self.learning) or verb in _UNCHECKED or (place := self._place()) is None:
             return result
-        key = place, verb, values[0] if verb == "special" else None
+        key = place, verb, request[1] if verb == "special" else None, answer
         if self.learning:
             self._depths.setdefault(key, set()).update(depth for depth, _ in arrivals)
+            if any(depth == INDIRECT for depth, _ in arrivals):
+                self._indirect.add(self.test)
             if result is not None and result is not NotImplemented:
                 self._gave_values.add(key)
             return result
-        allowed = self._depths.get(key)
-        if allowed is None or all(plain or depth in allowed for depth, plain in arrivals):
+        allowed, strays = self._depths.get(key), []
+        for depth, value in arrivals:
+            expected = (
+                self.test in self._indirect if depth == INDIRECT else allowed is None or depth in allowed
+            )
+            if expected or getattr(value, _mark(value), None) is None:
+                setattr(value, _mark(value), expected)
+            if not expected and depth != INDIRECT:
+                strays.append(value)
+        if not strays or answer != "return":
             return result
         if key not in self._gave_values:
             return Ignored()
-        what = f"a {type(result).__name__}" + (
-            " object" if is_remote(result) else " that holds its own objects"
-        )
-        raise Misbehaved(
-            f"the submission gave {what} where the reference solution gives plain data, such as a number, "
-            "string or list"
-        )
+        for value in strays:
+            if isinstance(value, type) or getattr(value, "_jail_base", None) not in CODES:
+                name = "class" if isinstance(value, type) else f"{type(value).__name__} object"
+                raise Misbehaved(
+                    f"the submission gave a {name} where the reference solution gives plain data, such as a "
+                    "number, string or list"
+                )
+        return result if allowed and allowed != {INDIRECT} else as_plain(result, {})
+
+    def refuse_stray(self, value: Any) -> None:
+        """An object that came in place of plain data, as in a changed argument, gets no questions."""
+        if getattr(value, _mark(value), None) is False:
+            raise AttributeError("the submission gave an object here, and the reference solution plain data")
+
+
+def _mark(value: object) -> str:
+    """The attribute that says whether the reference had an object where this one came."""
+    return "_jail_class_expected" if isinstance(value, type) else "_jail_expected"
 
 
 def as_plain(value: Any, seen: dict[int, Any]) -> Any:

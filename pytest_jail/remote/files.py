@@ -109,13 +109,14 @@ def read_files(
     limit: int = MAX_BYTES,
     *,
     follow_links: bool = False,
+    unzip: bool = True,
 ) -> Files:
     """The files in a folder or zip archive, or the one file. An OSError is the machine's fault."""
     if os.path.isdir(path):
         return _gather(_folder_entries(path, skip, follow_links), limit)
     if not os.path.isfile(path):
         raise Unreadable("it is no folder or regular file")
-    if not path.lower().endswith(".zip"):
+    if not (unzip and path.lower().endswith(".zip")):
         return _gather(iter([(os.path.basename(path), os.path.getsize(path), _reader(path))]), limit)
     os.close(os.open(path, os.O_RDONLY))
     try:
@@ -130,8 +131,14 @@ def has_module(files: Collection[str], name: str) -> bool:
     return f"{name}.py" in files or any(it.startswith(f"{name}/") and it.endswith(".py") for it in files)
 
 
-def arrange(files: Files, names: Collection[str], *, single: str | None = None) -> Files:
-    """Make the folder that holds the modules the top. A lone Python file becomes the module ``single``."""
+def is_script(path: str) -> bool:
+    return path.lower().endswith(".py") and os.path.isfile(path)
+
+
+def arrange(files: Files, names: Collection[str], *, script: bool) -> Files:
+    """Make the folder that holds the modules the top. A script, whatever it is called, is the one module."""
+    if script and len(names) == 1:
+        return {f"{name}.py": content for name in names for content in files.values()}
     found: dict[str, set[str]] = {}
     for path in files:
         *folders, leaf = path.split("/")
@@ -144,8 +151,6 @@ def arrange(files: Files, names: Collection[str], *, single: str | None = None) 
                 if folder in names and (f"{here}__init__.py" in files or f"{here}{folder}.py" not in files):
                     found.setdefault(here[: -len(folder) - 1], set()).add(folder)
     if not found:
-        if single and len(files) == 1 and next(iter(files)).lower().endswith(".py"):
-            return {f"{single}.py": next(iter(files.values()))}
         return files
     ranks = {folder: (-len(modules), folder.count("/")) for folder, modules in found.items()}
     best = min(ranks.values())

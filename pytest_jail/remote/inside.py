@@ -175,7 +175,18 @@ class InsideCodec(codec.Codec):
 
         callback.__name__ = callback.__qualname__ = details[0]
         callback.__doc__ = details[1]
-        return callback
+        return callback if details[2] else _BorrowedCallable(callback)
+
+
+class _BorrowedCallable:
+    def __init__(self, callback: Callable[..., object]) -> None:
+        self.__callback, self.__name__ = callback, callback.__name__
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        return self.__callback(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> object:
+        raise AttributeError(f"{name!r} cannot cross into the jail: what a test passes in can only be called")
 
 
 class _BorrowedIterator(Iterator[object]):

@@ -10,7 +10,7 @@ from typing import Any
 
 from pytest_jail.errors import SettingError
 from pytest_jail.remote.connection import Connection
-from pytest_jail.remote.files import Unreadable, arrange, has_module, read_files
+from pytest_jail.remote.files import Unreadable, arrange, has_module, is_script, read_files
 from pytest_jail.remote.session import FOLDER, Session
 from pytest_jail.sandbox.cell import Cell
 from pytest_jail.sandbox.spec import Spec
@@ -75,7 +75,7 @@ def load(
         if not os.path.exists(path):
             raise SettingError(f"path={os.fspath(path)!r} does not exist")
         try:
-            files = arrange(read_files(os.fspath(path)), [name], single=name)
+            files = arrange(read_files(os.fspath(path)), [name], script=is_script(os.fspath(path)))
         except Unreadable as error:
             raise SettingError(f"path={os.fspath(path)!r}: {error}") from None
         if not has_module(files, name):

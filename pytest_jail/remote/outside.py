@@ -10,11 +10,12 @@ from types import BuiltinFunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytest_jail.remote import codec
+from pytest_jail.remote.conduct import INDIRECT, Arrival
 from pytest_jail.remote.errors import CannotCross, TracebackInJail
 from pytest_jail.remote.importer import RemoteModule
 from pytest_jail.remote.mirrors import Description, is_standard, make_mirror, standard_exception
 from pytest_jail.remote.plain import CODES, KINDS, base_code
-from pytest_jail.remote.proxies import Mirror, Proxy
+from pytest_jail.remote.proxies import Mirror, Proxy, is_remote
 from pytest_jail.text import printable
 
 if TYPE_CHECKING:
@@ -48,8 +49,8 @@ class OutsideCodec(codec.Codec):
         #: What the inside may refer to, and what it may do with each: call, iterator, class or error.
         self.lent: list[tuple[Any, str]] = []
         self._numbers: dict[int, int] = {}
-        #: How deep each proxy lay in the last message's values, and whether it has a plain value.
-        self.arrivals: list[tuple[int, bool]] = []
+        #: The module's objects in the last message.
+        self.arrivals: list[Arrival] = []
 
     def save(self) -> Saved:
         links = self.shared
@@ -156,7 +157,9 @@ class OutsideCodec(codec.Codec):
                 return [codec.IMPORTED, module, name]
         if callable(value):
             doc = value.__doc__ if isinstance(value.__doc__, str) else None
-            return self._lend(value, "call", depth, name if isinstance(name, str) else "callback", doc)
+            is_function = isinstance(name, str) and not isinstance(value, type)
+            title = name if isinstance(name, str) else type(value).__name__
+            return self._lend(value, "call", depth, title, doc if is_function else None, is_function)
         if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             return self._lend(value, "iterator", depth)
         raise CannotCross(
@@ -174,30 +177,37 @@ class OutsideCodec(codec.Codec):
     def decode_updates(self, nodes: list[Any]) -> None:
         count = len(self.arrivals)
         super().decode_updates(nodes)
-        del self.arrivals[count:]
+        self._came_indirectly(count)
+
+    def _came_indirectly(self, since: int) -> None:
+        self.arrivals[since:] = [(INDIRECT, value) for _, value in self.arrivals[since:]]
 
     def decode_plain(self, node: list[Any], depth: int, cls: Any = None, value: Any = None) -> Any:
         if node[0] == CODES[defaultdict] and type(node[2]) is list and node[2][0] == codec.OBJECT:
             count = len(self.arrivals)
             value = super().decode_plain(node, depth, cls, value)
-            del self.arrivals[count]  # its factory is no part of its value
+            factory = KINDS[node[0]].parts(value)[0]  # which is no part of its value
+            self.arrivals[count:] = [it for it in self.arrivals[count:] if it[1] is not factory]
             return value
         return super().decode_plain(node, depth, cls, value)
 
     def decode_object(self, node: list[Any], depth: int) -> Any:
         tag, key = node[0], node[1]
-        if tag == codec.OBJECT:
-            return self._decode_proxy(node, depth)
         if tag == codec.LENT:
             return self.lent[key][0]
-        if tag == codec.ERROR:
-            return self._decode_error(node, depth)
-        self.arrivals.append((depth, False))
-        if tag == codec.MODULE:
-            return self._session.module(key)
-        if tag == codec.HANDLE and isinstance(self._objects[key], type):
-            return self._objects[key]
-        raise ValueError("an unknown tag")
+        if tag == codec.OBJECT:
+            value = self._decode_proxy(node, depth)
+        elif tag == codec.ERROR:
+            value = self._decode_error(node, depth)
+        elif tag == codec.MODULE:
+            value = self._session.module(key)
+        elif tag == codec.HANDLE and isinstance(self._objects[key], type):
+            value = self._objects[key]
+        else:
+            raise ValueError("an unknown tag")
+        if tag == codec.MODULE or is_remote(value):
+            self.arrivals.append((depth, value))
+        return value
 
     def _class(self, node: list[Any]) -> Any:
         return codec.WELL_KNOWN[node[1]] if node[0] == codec.NAMED else self._objects[node[1]]
@@ -208,7 +218,6 @@ class OutsideCodec(codec.Codec):
         if cls is object:  # a bare sentinel
             cls = self._bare_object()
         base = cls._jail_base
-        self.arrivals.append((depth, base is not object))
         proxy = self._objects.get(handle)
         if type(proxy) is not cls:
             proxy = None
@@ -239,13 +248,11 @@ class OutsideCodec(codec.Codec):
         cls = self._class(class_node)
         count = len(self.arrivals)
         arguments, attributes, cause, text = self.decode(details, depth + 1)
-        del self.arrivals[count:]
+        self._came_indirectly(count)
         if not (isinstance(cls, type) and issubclass(cls, Exception) and type(arguments) is tuple):
             raise TypeError("an exception that is none")
-        if isinstance(cls, Mirror):
-            self.arrivals.append((depth, False))
-            if type(self._objects.get(handle)) is cls:
-                return self._objects[handle]
+        if isinstance(cls, Mirror) and type(self._objects.get(handle)) is cls:
+            return self._objects[handle]
         error = _instantiate(cls, arguments)
         if isinstance(cls, Mirror):
             _set(error, "_jail_handle", int(handle))

@@ -132,10 +132,12 @@ class Session:
             if (type(builtins.print) is BuiltinFunctionType) is self._print_patched:
                 self._print_patched = not self._print_patched
                 self.request("printer", self._print_patched)
+            if self.conduct is not None and verb in ("getattr", "call"):
+                self.conduct.refuse_stray(values[0])
             data = self.codec.dumps(verb, values)
             self._depth += 1
             try:
-                answer, result = self._converse(data)
+                answer, result = self._converse(data, (verb, *values[:1]))
             except (Killed, JailError, Misbehaved) as error:
                 self._fail(error)
             except BaseException as error:
@@ -148,12 +150,7 @@ class Session:
                     if self.connection is not None:
                         self.connection.rest()
             if answer == "return":
-                if self.conduct is None:
-                    return result
-                try:
-                    return self.conduct.check(verb, values, result, self.codec.arrivals)
-                except Misbehaved as error:
-                    self._fail(error)
+                return result
             if answer == "refuse":
                 raise CannotCross(printable(str(result)[:1000]))
             if not isinstance(result, Exception):
@@ -171,23 +168,30 @@ class Session:
         self.failure = self.failure or error
         raise error.with_traceback(None)
 
-    def _converse(self, data: bytes) -> tuple[str, Any]:
+    def _converse(self, data: bytes, request: tuple[Any, ...]) -> tuple[str, Any]:
         connection = self.connection or self._open()
         while True:
             reply = connection.exchange(data)
-            self.codec.arrivals.clear()
             try:
                 verb, values = self.codec.loads(reply)
                 if self._log is not None:
                     self._log.append((data, verb))
-                if verb in _ANSWERS:
-                    return verb, values[0]
-                serve = _QUESTIONS[verb]
+                serve, result = (None, values[0]) if verb in _ANSWERS else (_QUESTIONS[verb], None)
+                if self.conduct is not None:
+                    result = self.conduct.check(request, verb, result, self.codec.arrivals)
+            except Misbehaved:
+                raise
             except CannotCross as error:
                 raise Misbehaved(f"the untrusted module's answer was refused: {error}") from None
             except Exception as error:
+                if error is self.failure:  # raised by a signal's handler
+                    raise
                 reason = f"{type(error).__name__}: {printable(str(error)[:100])}"
                 raise Misbehaved(f"the untrusted module broke the protocol ({reason})") from None
+            finally:
+                self.codec.arrivals.clear()
+            if serve is None:
+                return verb, result
             del reply
             try:
                 data = self.codec.dumps("return", [serve(self, *values)])

@@ -210,6 +210,8 @@ def test_callbacks(it):
     assert it.apply(lambda: it.apply(lambda: it.Square(2).area)) == 4
     assert it.in_threads(lambda x: it.apply(abs, -x), range(40)) == list(range(40))
     assert it.attempt(throw, LookupError) == it.attempt(throw, Mine) == ("x",)
+    with pytest.raises(AttributeError, match="can only be called"):
+        it.apply(getattr, spy, "call_args")
     assert it.take(2, iter("abc")) == ["a", "b"]
     with pytest.raises(Mine) as caught:
         it.apply(throw)
