@@ -1,5 +1,6 @@
 """Whatever a jail leaves, every way of reading its files ends soon and carries nothing dangerous out."""
 
+import errno
 import os
 import socket
 import stat
@@ -11,6 +12,7 @@ from support.cells import sh
 from support.tarballs import describe
 
 from pytest_jail.errors import JailError
+from pytest_jail.sandbox import host
 from pytest_jail.sandbox.changes import changes, diff, mark
 from pytest_jail.sandbox.export import copy_changes, export_layer
 from pytest_jail.sandbox.snapshots import load_layer, take_snapshot
@@ -107,6 +109,20 @@ def test_renaming_a_directory_does_not_uncover_what_is_hidden_in_it(cells, proje
         sh(cell, f"mv {project}/src {project}/moved || true")
         export_layer(cell, tmp_path / "layer.tar")
         assert (b"forty-two" in (tmp_path / "layer.tar").read_bytes()) == leaks
+
+
+def test_a_jail_that_moves_the_project_and_leaves_a_symlink(cell, cells, project, tmp_path):
+    (tmp_path / "secret/project").mkdir(parents=True)
+    (tmp_path / "secret/project/canary").touch()
+    sh(cell, f"echo new >{project}/new; echo >{tmp_path}/beside")
+    root, parent = cell.root(), str(tmp_path)[1:]
+    try:
+        os.rename(parent, "moved", src_dir_fd=root, dst_dir_fd=root)
+        os.symlink(tmp_path / "secret", parent, dir_fd=root)
+    except OSError as error:
+        assert (error.errno, host.identity().confined) == (errno.EXDEV, True)
+    for snapshot in carry_out(cell, tmp_path)[1]:
+        assert sh(cells(snapshot), f"cd {project}; echo *") == "new notes src\n"
 
 
 def test_a_jail_that_swaps_files_while_they_are_read(cell, tmp_path):

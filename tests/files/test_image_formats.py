@@ -127,7 +127,8 @@ def test_image_matches_umoci(built_by_umoci, tmp_path, unpacked, transport, flag
     expected = describe(built_by_umoci / "bundle/rootfs")
     assert describe(unpacked(copy)) == expected
     if copy.is_file():
-        shutil.unpack_archive(copy, tmp_path / "extracted", "tar")
+        (tmp_path / "extracted").mkdir()
+        subprocess.run(["tar", "-C", tmp_path / "extracted", "-xf", copy], check=True)
         assert describe(unpacked(tmp_path / "extracted")) == expected
         subprocess.run(["gzip", copy], check=True)
         assert describe(unpacked(tmp_path / "copy.gz")) == expected

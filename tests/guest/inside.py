@@ -4,6 +4,7 @@ With --systemd it hands PID 1 over instead, and runs again as a service to do th
 """
 
 import contextlib
+import glob
 import json
 import os
 import select
@@ -95,7 +96,8 @@ def make_cgroup(job):
 def boot_systemd(job, directory):
     """Start systemd with none of the host's own services or mounts."""
     os.makedirs("/etc/systemd/system", exist_ok=True)
-    busybox(job, "mount -t tmpfs -o mode=755 units /etc/systemd/system")
+    for folder in ("/etc/systemd/system", *glob.glob("/lib/systemd/*-generators")):
+        busybox(job, f"mount -t tmpfs -o mode=755 empty {folder}")
     for path in ("/etc/fstab", "/etc/machine-id", "/.dockerenv"):
         Path(path).unlink(missing_ok=True)
     Path("/etc/machine-id").write_text(os.urandom(16).hex() + "\n")
