@@ -14,6 +14,9 @@ from pytest_jail.sandbox.estate import Estate
 from pytest_jail.sandbox.helper import write_steps
 from pytest_jail.verdicts import Limits
 
+#: Version 1 keeps a separate account of socket buffers, and only for a cgroup where this was written.
+_SOCKET_LIMIT = "memory.kmem.tcp.limit_in_bytes"
+
 
 class V1(Cgroups):
     version = "v1"
@@ -34,6 +37,7 @@ class V1(Cgroups):
             if not self._has(controller, file):
                 self.fds.pop(controller, None)
         self._counts_swap = self._has("memory", "memory.memsw.limit_in_bytes")
+        self._counts_sockets = self._has("memory", _SOCKET_LIMIT)
         self._meter = "memory.memsw" if self._counts_swap else "memory"
         if "memory" in directories:
             statistics = host.read(f"{directories['memory']}/memory.stat")
@@ -44,6 +48,8 @@ class V1(Cgroups):
                 self.apply(".", Write("memory", "memory.oom_control", 0))
             if not self._counts_swap:
                 self.apply(".", Write("memory", "memory.swappiness", 0))
+            if self._counts_sockets:  # or else the kernel patches its own code as each jail comes and goes
+                self.apply(".", Write("memory", _SOCKET_LIMIT, -1))
 
     def check(self, limits: Limits, *, writes_to_host: bool) -> None:
         if limits.io_bytes_per_second and writes_to_host:
@@ -59,6 +65,7 @@ class V1(Cgroups):
             # The limit with swap may never be the lower one.
             if old.memory_bytes and (new.memory_bytes or 2**63) > old.memory_bytes:
                 files.reverse()
+            files += [_SOCKET_LIMIT] * self._counts_sockets
             writes += [Write("memory", file, new.memory_bytes or -1) for file in files]
         if new.pids != old.pids:
             writes.append(Write("pids", "pids.max", new.pids or "max"))
