@@ -92,7 +92,7 @@ def worker_specs(config: pytest.Config) -> list[str]:
 
 def jails_every_test(config: pytest.Config) -> bool:
     """Whether ``--jail`` was given or implied."""
-    explicit = config.option.jail or config.known_args_namespace.jail
+    explicit = any(getattr(it, "jail", False) for it in (config.option, config.known_args_namespace))
     if flag_value(config, "untrusted"):
         if explicit:
             raise pytest.UsageError(

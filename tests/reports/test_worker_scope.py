@@ -177,7 +177,7 @@ def test_what_a_worker_says_is_checked(project):
             "nan": ("report", PASS | {"duration": float("nan")}, [], None),
             "deep": ("report", PASS | {"mine": deep}, [], None),
             "subtest": ("report", PASS | {"_report_type": "SubTestReport"}, [], None),
-            "location": ("start", 7, None),
+            "location": ("start", 7, [], None),
         }
         @pytest.mark.parametrize("name", MESSAGES)
         def test_bad(name): link.send(*MESSAGES[name])

@@ -19,6 +19,7 @@ from pytest_jail.verdicts import Outcome, Verdict
 Report = dict[str, Any]
 _LOCATION = (str, Either(None, int), str)
 _EXPECTED = Either(None, (str, bool, [frozenset(KILLS)]))
+_PASS = (frozenset(("setup", "call", "teardown")), float, float, float)
 _LONGEST_EVIDENCE = 1 << 18
 
 
@@ -31,6 +32,7 @@ class Reports:
         #: The latest attempt's own reports, without its subtests'.
         self.phases: dict[str, Report] = {}
         self.location: object = None
+        self.keywords: dict[str, int] = {}
         self._on_start = on_start
         self._since = time.time()
 
@@ -65,20 +67,18 @@ class Reports:
             else "teardown"
         )
 
+    def add_pass(self, when: str, duration: float, start: float, stop: float) -> Report:
+        report = {"when": when, "outcome": "passed", "longrepr": None, "keywords": self.keywords}
+        return self.add(report | {"duration": duration, "start": start, "stop": stop})
+
     def make_up(self, when: str, sections: Sections) -> Report:
         """A passing report for a phase that the jail never reported."""
         earlier: Report = self.all[-1] if self.all and when != "setup" else {}
         now = time.time()
-        report = {
-            "when": when,
-            "outcome": "passed",
-            "longrepr": None,
-            "keywords": earlier.get("keywords", {}),
-        }
-        report |= {"start": self._since, "stop": now, "duration": max(now - self._since, 0)}
+        report = self.add_pass(when, max(now - self._since, 0), self._since, now)
         report["sections"] = [*earlier.get("sections", ()), *sections]
         report["user_properties"] = earlier.get("user_properties", [])
-        return self.add(report)
+        return report
 
     def refuse(self, text: str) -> Report:
         """The test never began: an error in its setup."""
@@ -96,9 +96,15 @@ class Case(Conversation):
         self._expected: tuple[str, bool, list[str]] | None = None
         self.should_stop = self.should_fail = ""
 
-    def on_start(self, location: object, expected: object) -> None:
+    def on_start(self, location: object, keywords: object, expected: object) -> None:
+        self._reports.keywords = dict.fromkeys(conform(keywords, [str]), 1)
         self._reports.start(conform(location, _LOCATION))
         self._expected = expected and conform(expected, _EXPECTED)  # type: ignore[assignment]
+
+    def on_passed(self, when: object, duration: object, start: object, stop: object) -> None:
+        phase, seconds, began, ended = conform((when, duration, start, stop), _PASS)
+        self._reports.add_pass(phase, max(seconds, 0), began, ended)
+        self.logged.clear()
 
     def on_report(self, data: object, missing: object, expected: object) -> None:
         report = checked_report(data, self.run.colours)

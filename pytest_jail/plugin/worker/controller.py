@@ -6,9 +6,7 @@ import pytest
 
 from pytest_jail.plugin.channel import Decoder
 from pytest_jail.plugin.distribution import KEY
-
-#: One of xdist's events that holds all those of one test, which costs far less than sending each.
-BATCH = "jail_batch"
+from pytest_jail.plugin.worker.outbox import BATCH
 
 
 class JailedWorkers:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import io
 import os
 import posix
 import traceback
@@ -28,6 +29,7 @@ _TAKEN_OVER = (
     *("pytest_runtestloop", "pytest_runtest_logstart", "pytest_runtest_logreport"),
     *("pytest_runtest_logfinish", "pytest_collectreport", "pytest_warning_recorded"),
 )
+_USUAL_ATTRIBUTES = vars(pytest.TestReport("", ("", 0, ""), {}, "passed", None, "call")).keys()
 _exit = posix._exit
 
 
@@ -43,6 +45,11 @@ def serve(config: Any, interactor: Any, link: Link, streams: Streams) -> NoRetur
         _exit(0)
 
 
+class _Nowhere(io.StringIO):
+    def write(self, text: str) -> int:
+        return len(text)
+
+
 class JailedSession:
     """A plugin."""
 
@@ -56,7 +63,7 @@ class JailedSession:
         self._killed: set[str] = set()
         self._item: pytest.Item | None = None
         self._error: BaseException | None = None
-        self._copies = 0
+        self._copies = self._keywords = 0
         self._coverage = CoverageSender.start(lambda data: link.send("coverage", data))
         streams.adopt(self._read_captured)
         companions.count_reruns_locally()
@@ -104,6 +111,10 @@ class JailedSession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         config = self._config
+        # Nobody sees a worker's terminal, and what pytest writes there is not the tests' output.
+        if internals.swap_terminal_file(config, _Nowhere()):
+            terminal = config.pluginmanager.get_plugin("terminalreporter")
+            terminal.showfspath = terminal._show_progress_info = False
         relays.divert_cache(config, lambda request: self._link.ask("cache", request))
         handlers = internals.log_handlers(config)
         handlers.pop("live", None)
@@ -179,8 +190,10 @@ class JailedSession:
             link.send_after_output("done", str(session.shouldstop or ""), str(session.shouldfail or ""))
         return True
 
-    def pytest_runtest_logstart(self, location: object) -> None:
-        self._link.send("start", location, self._expected_kills())
+    def pytest_runtest_logstart(self, location: tuple[object, ...]) -> None:
+        keywords = list(map(str, self._item.keywords)) if self._item else []
+        self._keywords = len(keywords)
+        self._link.send("start", list(location), keywords, self._expected_kills())
 
     def _expected_kills(self) -> object:
         if self._item and self._item.get_closest_marker("xfail") and not self._config.option.runxfail:
@@ -197,7 +210,20 @@ class JailedSession:
         if not self._link.is_mine():  # a process that the test forked has run on past its last line
             self._streams.flush()
             _exit(int(report.failed))
-        missing = hints.missing_paths(self._error) if report.failed else []
-        self._error = None
+        error, self._error = self._error, None
+        if self._is_bare_pass(report):
+            self._link.send("passed", report.when, report.duration, report.start, report.stop)
+            return
+        missing = hints.missing_paths(error) if report.failed else []
         expected = self._expected_kills() if report.when == "setup" else None
         self._link.send("report", serialize(self._config, report, _ALL_KEYWORDS), missing, expected)
+
+    def _is_bare_pass(self, report: pytest.TestReport) -> bool:
+        """Most reports say no more than this, and cost far less to send and check in short."""
+        return (
+            type(report) is pytest.TestReport
+            and report.outcome == "passed"
+            and not (report.longrepr or report.sections or report.user_properties)
+            and vars(report).keys() <= _USUAL_ATTRIBUTES
+            and len(report.keywords) == self._keywords
+        )

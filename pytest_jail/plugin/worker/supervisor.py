@@ -10,15 +10,14 @@ import pytest
 
 from pytest_jail.errors import JailError
 from pytest_jail.plugin import distribution, internals, options
-from pytest_jail.plugin.channel import encode
 from pytest_jail.plugin.protocol.run import Run
 from pytest_jail.plugin.protocol.tenant import Tenant, flush_terminal
 from pytest_jail.plugin.record import Recorder
 from pytest_jail.plugin.worker import companions, inside
 from pytest_jail.plugin.worker.case import Case, Report, Reports
 from pytest_jail.plugin.worker.collection import Collection, Test
-from pytest_jail.plugin.worker.controller import BATCH
 from pytest_jail.plugin.worker.conversation import Conversation, Sections, Stop, failure_text
+from pytest_jail.plugin.worker.outbox import Outbox
 from pytest_jail.plugin.worker_host import WorkerHost, find_interactor
 from pytest_jail.sandbox.runtime import close_idle
 from pytest_jail.sandbox.spec import Spec
@@ -30,8 +29,6 @@ from pytest_jail.verdicts import Outcome, Verdict
 _MOST_KILLED_COLLECTORS = 100
 #: The node id for a failure that belongs to no test or file.
 _WHOLE_WORKER = "jailed worker"
-#: A larger event goes by xdist's own way, which has no limits.
-_LARGEST_BATCHED = 1 << 16
 
 
 class Supervisor:
@@ -41,13 +38,12 @@ class Supervisor:
         self._host = host
         self._name = config.workerinput["workerid"]
         self._xdist = find_interactor(config)
-        self._send_event = self._xdist.sendevent
+        self._outbox = Outbox(self._xdist)
         self._run = Run(config, config.pluginmanager._inner_hookexec)
         self._settings = options.run_settings(config)
         self._recorder = Recorder(config)
         #: What xdist's loop takes for pytest's session.
         self._session = SimpleNamespace(items=[], shouldstop=False, shouldfail=False)
-        self._batch: list[bytes] = []
         self._tenant: Tenant | None = None
         #: What the present jail collected, and whether it has yet to run a test.
         self._collection: Collection
@@ -66,14 +62,13 @@ class Supervisor:
         companions.start_coverage(config)
         self._xdist.pytest_sessionstart(self._session)
         try:
-            self._work()
+            with contextlib.suppress(_Stopped):
+                self._work()
         except KeyboardInterrupt:
             self._host.busy = False
             self._stop = Stop(pytest.ExitCode.INTERRUPTED.value, None, {})
             if self._tenant:
                 self._tenant.wind_up(interrupt=True)
-        except _Stopped:
-            self._flush()
         finally:
             self._host.pytest_sessionfinish()
             self._close_jail()
@@ -83,7 +78,7 @@ class Supervisor:
         config.workeroutput.update(output, exitstatus=status)
         config.workeroutput.update(shouldstop=self._session.shouldstop, shouldfail=self._session.shouldfail)
         distribution.tell_controller(config, usage_error=usage_error, **self._findings)
-        self._send_event("workerfinished", workeroutput=config.workeroutput)
+        self._outbox.send("workerfinished", workeroutput=config.workeroutput)
         config._ensure_unconfigure()
         return status
 
@@ -95,35 +90,15 @@ class Supervisor:
             tests = []
         groups = [test.group for test in tests] if collection and collection.has_groups else None
         ids = [test.nodeid for test in tests]
-        self._send_event("collectionfinish", topdir=str(self._config.rootpath), ids=ids, group_names=groups)
+        self._outbox.send("collectionfinish", topdir=str(self._config.rootpath), ids=ids, group_names=groups)
         # xdist's own loop keeps the queue, and so every scheduler's commands work.
         real = self._xdist.config
         self._xdist.config = SimpleNamespace(hook=SimpleNamespace(pytest_runtest_protocol=self._test))
-        self._xdist.sendevent = self._on_event
         try:
             self._xdist.pytest_runtestloop(self._session)
         finally:
             self._xdist.config = real
         self._end_session()
-
-    def _on_event(self, name: str, **fields: object) -> None:
-        if name == "runtest_protocol_complete":
-            self._post(name, **fields)
-            self._flush()
-        else:
-            self._send_event(name, **fields)
-
-    def _post(self, name: str, **fields: object) -> None:
-        if len(data := encode([name, fields])) <= _LARGEST_BATCHED:
-            self._batch.append(data)
-        else:
-            self._flush()
-            self._send_event(name, **fields)
-
-    def _flush(self) -> None:
-        batch, self._batch = self._batch, []
-        if batch:
-            self._xdist.channel.send((BATCH, b"".join(batch)))
 
     # Jails
 
@@ -176,7 +151,7 @@ class Supervisor:
             if is_first:
                 self._pass_on(collection)
                 for report in collection.reports:
-                    self._send_event("collectreport", data=report)
+                    self._outbox.send("collectreport", data=report)
             if collection.stop:
                 self._stop_at(collection.stop, "collection")
             self._collection, self._is_fresh = collection, True
@@ -220,7 +195,7 @@ class Supervisor:
     def _report_collector(self, nodeid: str, outcome: Outcome, text: str, sections: Sections) -> None:
         report = {"$report_type": "CollectReport", "nodeid": nodeid, "outcome": "failed", "longrepr": text}
         record = self._recorder.record(nodeid, outcome, text, None)
-        self._send_event(
+        self._outbox.send(
             "collectreport", data=report | {"result": None, "sections": sections, "jail": record}
         )
 
@@ -228,7 +203,9 @@ class Supervisor:
 
     def _test(self, item: Test, nextitem: Test | None) -> None:
         nodeid, hook = item.nodeid, self._config.hook
-        reports = Reports(item, lambda location: self._log_start(nodeid, location))
+        reports = Reports(
+            item, lambda location: self._outbox.post("logstart", nodeid=nodeid, location=location)
+        )
         case = None
         try:
             tenant = self._jail_for(item)
@@ -294,11 +271,6 @@ class Supervisor:
                 f"cannot set the memory limit: the worker already uses {format_size(before.memory_bytes)}"
             )
 
-    def _log_start(self, nodeid: str, location: object) -> None:
-        self._post("logstart", nodeid=nodeid, location=location)
-        if self._config.option.verbose > 0:
-            self._flush()
-
     def _log_reports(self, reports: Reports) -> None:
         identity = {
             "item_index": self._xdist.item_index,
@@ -306,9 +278,9 @@ class Supervisor:
             "testrun_uid": self._xdist.testrunuid,
         }
         for report in reports.all:
-            self._post("testreport", data=report | identity)
+            self._outbox.post("testreport", urgent=report["outcome"] == "failed", data=report | identity)
         if "teardown" in reports.phases:
-            self._post("logfinish", nodeid=reports.test.nodeid, location=reports.location)
+            self._outbox.post("logfinish", nodeid=reports.test.nodeid, location=reports.location)
 
 
 def _exceeds(tenant: Tenant, memory: int | None) -> bool:
