@@ -16,6 +16,7 @@ from pytest_jail.plugin.internals import HookCall, Methods
 from pytest_jail.plugin.protocol.console import JailedStdin
 from pytest_jail.plugin.protocol.roles import Casting
 from pytest_jail.plugin.protocol.timers import Timers
+from pytest_jail.plugin.protocol.warming import Warmer
 from pytest_jail.plugin.shared_files import shared_files
 from pytest_jail.plugin.view import view_of
 from pytest_jail.sandbox.cell import Cell
@@ -34,6 +35,7 @@ class Run:
         self.handlers: Handlers = {}
         self.casting = Casting(config)
         self.coverage = CoverageReceiver()
+        self.warmer = Warmer()
         self.files = shared_files(config)
         self.view = view_of(config)
         #: The threads that wide fixtures started.

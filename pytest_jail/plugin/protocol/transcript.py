@@ -111,6 +111,8 @@ class Transcript:
             raise Garbled("a malformed report")
         report = self._report(data)
         error = self._take_extras(extras) if extras else None
+        if error and report.longrepr and type(report.longrepr) is not tuple:
+            self._run.warmer.after_failure(item)
         item.user_properties[:] = report.user_properties
         if report.failed:
             self._add_hints(report, data["longrepr"], conform(extras.get("missing", []), [str]))
