@@ -17,8 +17,9 @@ builder.cdef(
     extern char **environ;
     void *dlopen(const char *, int);
     void *dlsym(void *, const char *);
-    int fork_into(int pidfd, int namespaces, int cgroup, int report, const char *steps, size_t size,
-                  int first, const int *fds, int count, int twice);
+    int fork_once(const char *message, size_t length, const int *fds, int count, const char *own, size_t size,
+                  int twice);
+    const char *fork_for_each(int socket, const char *own, size_t size, int fork_hooks, size_t *length);
     """
 )
 builder.set_source(

@@ -1,4 +1,4 @@
-"""Requests to a keeper or an init, and their replies. init.c is the other end."""
+"""Requests to a keeper or an init, and their replies. requests.h is the other end."""
 
 import _socket
 import os
@@ -30,7 +30,9 @@ def is_ours(fd: int) -> bool:
     return socket is not None and socket.fileno() == fd
 
 
-RUN, SPAWN, TRACK, EMPTY, JAIL, WILL = range(6)
+RUN, SPAWN, TRACK, EMPTY, JAIL, WILL, FORK = range(7)
+#: In a FORK request, beside the namespaces.
+BORN_IN_CGROUP = 1
 DONE, FAILED, EXITED = range(3)
 
 _REQUEST = struct.Struct("IIIIq")

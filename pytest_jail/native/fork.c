@@ -7,12 +7,12 @@
  * PID namespace. The forker is there, so that when it exits the jail's init adopts the child.
  */
 #include <dlfcn.h>
+#include <poll.h>
 #include <signal.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "steps.h"
+#include "requests.h"
 
 struct passage {
     int pidfd, namespaces, cgroup;
@@ -102,39 +102,109 @@ static void register_rseq(void)
         CALL(rseq, thread + *rseq_offset, *rseq_size < 32 ? 32 : *rseq_size, 0, signature);
 }
 
-static void arrive(int report, char *steps, size_t size, int first, const int *fds, int count)
+/*
+ * A FORK request has two lists of steps, and then bytes for the child's Python. The child runs this process's
+ * own steps between the two. Its descriptors are, first, the socket on which the child reports, and last:
+ */
+enum { GO = -4, INIT, PIDFD, CGROUP };
+enum { BORN_IN_CGROUP = 1 };
+
+static void arrive(struct request *request, const char *own, size_t size)
 {
-    struct machine machine = {.registers = {report}, .reply.step = first};
+    struct machine machine = {.registers = {request->fds[0]}};
+    struct reply *reply = &machine.reply;
     char go;
     register_rseq();
-    for (int i = 0; i < count; i++)
-        machine.registers[FIRST_RECEIVED + i] = fds[i];
-    run_steps(&machine, steps, size);
-    report = machine.registers[0];
-    CALL(sendto, report, &machine.reply, sizeof machine.reply, MSG_NOSIGNAL);
+    run_part(&machine, request, 0);
+    if (reply->kind == DONE) {
+        int next = reply->step;
+        run_steps(&machine, (char *)own, size);
+        reply->step = reply->kind == DONE ? next : -2;
+    }
+    if (reply->kind == DONE)
+        run_part(&machine, request, 1);
+    reply->value = CALL(getpid, 0);
+    send_reply(machine.registers[0], reply, NULL, 0);
     /* The word to go comes once the forker, which shares the caller's memory, has left the jail. */
-    if (CALL(read, report, &go, 1) != 1 || machine.reply.kind != DONE)
+    if (CALL(read, machine.registers[0], &go, 1) != 1 || reply->kind != DONE)
         _exit(127);
-    CALL(close, report);
+    CALL(close, machine.registers[0]);
 }
 
-static int fork_into(int pidfd, int namespaces, int cgroup, int report, const char *steps, size_t size,
-                     int first, const int *fds, int count, int twice)
+/* Returns nonzero in the child. Signals must be blocked: a handler must not run on borrowed memory. */
+static int admit(struct request *request, const char *own, size_t size, int twice)
 {
-    struct passage passage = {pidfd, namespaces, cgroup, -ECHILD};
-    uint64_t all = -1, before;
+    int *last = request->fds + request->count, flags = request->header.value;
+    struct passage passage = {last[PIDFD], flags & ~BORN_IN_CGROUP, flags & BORN_IN_CGROUP ? last[CGROUP] : -1, -ECHILD};
+    long pid = twice ? cross_from_copy(&passage) : cross(&passage);
+    if (pid == 0) {
+        arrive(request, own, size);
+    } else if (pid < 0) {
+        send_failure(request->fds[0], -pid);
+    } else {
+        struct header track = {.kind = TRACK, .value = pid};
+        send_with(last[INIT], &track, sizeof track, request->fds, 1);
+        send_with(last[GO], "!", 1, NULL, 0);
+    }
+    return pid == 0;
+}
+
+static uint64_t mask_signals(uint64_t mask)
+{
+    uint64_t before;
+    CALL(rt_sigprocmask, SIG_SETMASK, &mask, &before, sizeof mask);
+    return before;
+}
+
+/* Fork once, for a request that this process made itself. Returns 1 in the child, or -1 if out of memory. */
+static int fork_once(const char *message, size_t length, const int *fds, int count, const char *own, size_t size,
+                     int twice)
+{
+    struct request *request = malloc(sizeof *request + length);
+    if (!request)
+        return -1;
+    memcpy(&request->header, message, length);
+    memcpy(request->fds, fds, count * sizeof *fds);
+    request->count = count;
     PyGILState_STATE lock = PyGILState_Ensure();
     PyOS_BeforeFork();
-    /* A signal handler must not run in a process that only borrows this memory. */
-    CALL(rt_sigprocmask, SIG_SETMASK, &all, &before, sizeof all);
-    long result = twice ? cross_from_copy(&passage) : cross(&passage);
-    if (result == 0)
-        arrive(report, (char *)steps, size, first, fds, count);
-    CALL(rt_sigprocmask, SIG_SETMASK, &before, 0, sizeof all);
-    if (result == 0)
+    uint64_t mask = mask_signals(-1);
+    int is_child = admit(request, own, size, twice);
+    mask_signals(mask);
+    if (is_child)
         PyOS_AfterFork_Child();
     else
         PyOS_AfterFork_Parent();
     PyGILState_Release(lock);
-    return result;
+    free(request);
+    return is_child;
+}
+
+/*
+ * Fork for each request on the socket, until it closes or the parent dies. Returns only in a child, with the
+ * bytes for its Python. This process must have one thread. It runs no Python meanwhile, and so dirties next
+ * to none of the pages that it shares.
+ */
+static const char *fork_for_each(int socket, const char *own, size_t size, int fork_hooks, size_t *length)
+{
+    uint64_t mask = mask_signals(-1);
+    struct pollfd waits[] = {{socket, POLLIN}, {must(CALL(pidfd_open, getppid())), POLLIN}};
+    PyGILState_STATE lock = PyGILState_Ensure();
+    if (fork_hooks)
+        PyOS_BeforeFork();
+    for (;;) {
+        CALL(ppoll, waits, 2);
+        struct request *request = waits[1].revents ? NULL : receive(socket);
+        if (!request)
+            _exit(0);
+        if (admit(request, own, size, 0)) {
+            mask_signals(mask);
+            if (fork_hooks)
+                PyOS_AfterFork_Child();
+            PyGILState_Release(lock);
+            *length = request->header.sizes[2];
+            return request->steps + request->header.sizes[0] + request->header.sizes[1];
+        }
+        discard(request);
+    }
 }

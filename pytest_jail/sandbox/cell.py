@@ -37,17 +37,6 @@ class Overlay(NamedTuple):
     lowers: tuple[str, ...]
 
 
-class Passage(NamedTuple):
-    """What a process needs in order to fork itself into a jail."""
-
-    pidfd: int
-    namespaces: int
-    cgroup: int | None
-    fds: list[int]
-    code: bytes
-    foreign: bool
-
-
 class Cell:
     """A jail with nothing in it but its init. Any thread may call its methods."""
 
@@ -120,54 +109,61 @@ class Cell:
         ``fds`` maps numbers in the jail to descriptors here. Those in ``keep`` stay as they are, unless they
         are directories. Every other one becomes /dev/null.
         """
-        from pytest_jail.sandbox import forking
+        from pytest_jail.sandbox import forking, host_libraries
 
-        def forker(passage: Passage) -> int:
-            return forking.fork(*passage[:-1], env, passage.foreign)
+        kept = examine(keep) if keep else _NOTHING_KEPT
+        process = self.invite(lambda request, passed: forking.fork(request, passed, env), cwd, fds, kept)
+        if process is None and self.settings.rootfs:
+            host_libraries.load_host_libraries()
+        return process and self.admit(process)
 
-        return self.admit(forker, cwd, fds, examine(keep) if keep else _NOTHING_KEPT)
-
-    def admit(
-        self, forker: Callable[[Passage], int], cwd: str, fds: Mapping[int, int], keep: Kept = _NOTHING_KEPT
+    def invite(
+        self,
+        forker: Callable[[bytes, list[int]], bool | None],
+        cwd: str,
+        fds: Mapping[int, int],
+        keep: Kept = _NOTHING_KEPT,
+        note: bytes = b"",
     ) -> Process | None:
-        """Take in the process that ``forker`` makes. It returns that process's pid, or 0 within it."""
+        """Ask for a fork, which is of no use before ``admit``. ``note`` is for its Python.
+
+        ``forker`` carries the request out, or sends it on. If it returns True, this is the fork.
+        """
         way = self._plan.entry
-        program = way.for_fork(tuple(fds), keep, cwd)
-        code = program.code.replace(_PLACEHOLDER, self.name.encode())
+        before, after = way.for_fork(tuple(fds), keep, cwd)
         with self._lock:
             self._check_room(fds)
             ours, theirs = channel.socket_pair(with_sender=True)
+            process = self._adopt(ours, 0)
+            process.steps = before, after
             cgroup = self.cgroups.birthplace(self.name)
-            pid = -1
+            is_fork = None
             try:
-                passed = [theirs.fileno(), *way.cgroup_fds, *fds.values()]
-                try:
-                    pid = forker(
-                        Passage(self._pidfd, way.namespaces, cgroup, passed, code, bool(self.settings.rootfs))
-                    )
-                except OSError as error:
-                    raise failure("fork into the jail", "", error.errno or 0) from None
-                if pid == 0:
-                    ours.detach()
-                    theirs.detach()
-                    return None
-                process = self._adopt(ours, pid)
-                self._init.send(channel.encode(channel.TRACK, value=pid), passed[:1])
+                flags = way.namespaces | (0 if cgroup is None else channel.BORN_IN_CGROUP)
+                joining = before.code.replace(_PLACEHOLDER, self.name.encode())
+                passed = [theirs.fileno(), *way.cgroup_fds, *fds.values(), ours.fileno()]
+                passed += (self._init.socket.fileno(), self._pidfd, self._pidfd if cgroup is None else cgroup)
+                is_fork = forker(channel.encode(channel.FORK, joining, after.code, note, flags), passed)
             finally:
-                if pid:
+                if is_fork:  # its number may be another file's by now
+                    theirs.detach()
+                else:
                     theirs.close()
                     if cgroup is not None:
                         os.close(cgroup)
-                if pid < 0:
-                    ours.close()
-            with contextlib.suppress(ConnectionError):
-                channel.send(ours, b"!")
-            reply = self._init.reply(ours)
-        process.host_pid = reply.sender
+        return None if is_fork else process
+
+    def admit(self, process: Process) -> Process:
+        """Wait until an invited process is in the jail."""
+        reply = self._init.reply(process.socket)
+        if reply.kind == channel.FAILED:
+            steps = [step for program in process.steps for step in program.steps]
+            blame = "fork into the jail" if reply.step == -1 else "detach from the host's Python executable"
+            raise step_failure(steps, reply, blame)
         if reply.kind == channel.EXITED:  # a limit too low to start under
             process.end(reply)
-        elif reply.kind == channel.FAILED:
-            raise step_failure(program.steps, reply, "detach from the host's Python executable")
+        else:
+            process.pid, process.host_pid = reply.value, reply.sender
         return process
 
     def spawn(

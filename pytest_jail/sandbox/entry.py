@@ -7,6 +7,7 @@ paths that the jail may have chosen.
 
 import errno
 import os
+import sys
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -17,6 +18,7 @@ from pytest_jail.sandbox.cgroups.base import Cgroups
 from pytest_jail.sandbox.descriptors import Kept, Reader
 from pytest_jail.sandbox.helper import write_steps
 from pytest_jail.sandbox.host import Identity
+from pytest_jail.sandbox.installation import FOREIGN_PYTHON
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.sandbox.tree import Tree
 from pytest_jail.values import Rlimit
@@ -45,7 +47,7 @@ class Entry:
         rlimits: list[Rlimit],
         cgroup_mounts: list[Step],
     ) -> None:
-        self._tree = tree
+        self._tree, self._foreign = tree, bool(spec.settings.rootfs)
         self.umask = identity.umask
         self.namespaces = linux.CLONE_NEWPID | linux.CLONE_NEWNS | linux.CLONE_NEWUTS | linux.CLONE_NEWIPC
         self.namespaces |= linux.CLONE_NEWUSER if identity.rootless else 0
@@ -72,26 +74,35 @@ class Entry:
             ]
         return steps
 
-    def _for_fork(self, targets: tuple[int, ...], keep: Kept, cwd: str) -> Program:
+    def _for_fork(self, targets: tuple[int, ...], keep: Kept, cwd: str) -> tuple[Program, Program]:
+        """What comes before and after the steps by which the fork sheds its parent's traces."""
+        from pytest_jail.sandbox.forking import EXECUTABLE
+
+        python = FOREIGN_PYTHON if self._foreign else os.path.realpath(sys.executable)
         spared = Record(Inline(fd.to_bytes(4, "little")) for fd in (*targets, *keep.fds))
-        return Program(
-            [
-                *self._join,
-                call("unshare", linux.CLONE_NEWCGROUP, to="create namespaces"),
-                call("setsid"),
-                *self._arrange(targets, [REPLY]),
-                _OPEN_NULL[0],
-                call("blank", _NULL, spared, len(spared), to="replace the inherited descriptors"),
-                call("close", _NULL),
-                *(step for reader in keep.readers for step in self._reopen(reader)),
-                *self._resources,
-                *self._surrender,
-                call("prctl", linux.PR_SET_DUMPABLE, 1),
-                *self._make_way(cwd),
-                call("chdir", cwd, to=CHDIR, on=cwd),
-                *self._filter,
-            ]
-        )
+        before = [
+            *self._join,
+            call(
+                "openat", linux.AT_FDCWD, python, os.O_RDONLY, store=EXECUTABLE, to="find Python", on=python
+            ),
+        ]
+        after = [
+            call("close", EXECUTABLE),
+            call("unshare", linux.CLONE_NEWCGROUP, to="create namespaces"),
+            call("setsid"),
+            *self._arrange(targets, [REPLY]),
+            _OPEN_NULL[0],
+            call("blank", _NULL, spared, len(spared), to="replace the inherited descriptors"),
+            call("close", _NULL),
+            *(step for reader in keep.readers for step in self._reopen(reader)),
+            *self._resources,
+            *self._surrender,
+            call("prctl", linux.PR_SET_DUMPABLE, 1),
+            *self._make_way(cwd),
+            call("chdir", cwd, to=CHDIR, on=cwd),
+            *self._filter,
+        ]
+        return Program(before), Program(after)
 
     def _reopen(self, reader: Reader) -> list[Step]:
         """What the jail cannot open by itself stays shared, as a fixture's other files are."""

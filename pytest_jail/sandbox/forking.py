@@ -12,7 +12,9 @@ from pytest_jail.native._native import ffi, lib
 from pytest_jail.native.steps import Inline, Low, Program, Record, Register, Step, call
 from pytest_jail.sandbox import host
 
-_FILE, _COPY, _BREAK = Register(6), Register(7), Register(8)
+#: The jail's view of the executable, which the steps before these have opened.
+EXECUTABLE = Register(6)
+_COPY, _BREAK = Register(7), Register(8)
 _PROTECTIONS = {"r": linux.PROT_READ, "w": linux.PROT_WRITE, "x": linux.PROT_EXEC}
 #: In a child: what its environment points into, and what it would cost page faults to free.
 _held: list[object] = []
@@ -24,7 +26,8 @@ def _layout() -> list[int]:
     return [0, 0, 0, 0, *map(int, after_name[1:])]
 
 
-def _executable_steps(seen_at: str) -> list[Step]:
+@lru_cache(1)
+def _executable() -> Program:
     """Point /proc/self/exe at the jail's view of the executable.
 
     That link ignores mount namespaces, so the file's owner could chmod the host's Python through it. The
@@ -32,35 +35,33 @@ def _executable_steps(seen_at: str) -> list[Step]:
     """
     status = os.stat("/proc/self/exe")
     if status.st_uid != os.geteuid() and not os.access("/proc/self/exe", os.W_OK):
-        return []
-    to = "detach from the host's Python executable"
+        return Program()
     name = os.readlink("/proc/self/exe")
     unchanged = os.path.exists(sys.executable) and os.path.samestat(status, os.stat(sys.executable))
-    steps = [call("openat", linux.AT_FDCWD, seen_at, os.O_RDONLY, store=_FILE, to=to, on=seen_at)]
+    steps: list[Step] = []
     regions = [line.split(None, 5) for line in os.fsdecode(host.read("/proc/self/maps")).splitlines()]
     for span, flags, offset, *_ in (it for it in regions if it[5:] == [name]):
         start, end = (int(it, 16) for it in span.split("-"))
         protection = sum(_PROTECTIONS.get(letter, 0) for letter in flags)
         if not protection or (unchanged and _is_clean(span)):
             fixed = linux.MAP_PRIVATE | linux.MAP_FIXED
-            steps.append(call("mmap", start, end - start, protection, fixed, _FILE, int(offset, 16), to=to))
+            steps.append(call("mmap", start, end - start, protection, fixed, EXECUTABLE, int(offset, 16)))
         else:
             size, fresh = end - start, linux.MAP_PRIVATE | linux.MAP_ANONYMOUS | linux.MAP_POPULATE
             steps += [
-                call("mmap", 0, size, linux.PROT_READ | linux.PROT_WRITE, fresh, -1, 0, store=_COPY, to=to),
+                call("mmap", 0, size, linux.PROT_READ | linux.PROT_WRITE, fresh, -1, 0, store=_COPY),
                 call("copy", _COPY, start, size),
-                call("mprotect", _COPY, size, protection, to=to),
-                call("mremap", _COPY, size, size, linux.MREMAP_TO_ADDRESS, start, to=to),
+                call("mprotect", _COPY, size, protection),
+                call("mremap", _COPY, size, size, linux.MREMAP_TO_ADDRESS, start),
             ]
     at = _layout()
     addresses = (at[26], at[27], at[45], at[46], at[47], _BREAK, at[28], at[48], at[49], at[50], at[51])
-    memory_map = Record((*addresses, 0, Inline(bytes(4)), Low(_FILE)))
-    return [
-        *steps,
+    memory_map = Record((*addresses, 0, Inline(bytes(4)), Low(EXECUTABLE)))
+    steps += [
         call("brk", 0, store=_BREAK),
-        call("prctl", linux.PR_SET_MM, linux.PR_SET_MM_MAP, memory_map, struct.calcsize("12Q2I"), to=to),
-        call("close", _FILE),
+        call("prctl", linux.PR_SET_MM, linux.PR_SET_MM_MAP, memory_map, struct.calcsize("12Q2I")),
     ]
+    return Program(steps)
 
 
 def _is_clean(span: str) -> bool:
@@ -69,15 +70,6 @@ def _is_clean(span: str) -> bool:
         header = next(line for line in regions if line.startswith(span))
         changed = (line.split()[1] for line in regions if line.startswith(("Anonymous:", "Swap:")))
         return "w" not in header.split()[1] and (next(changed), next(changed)) == ("0", "0")
-
-
-@lru_cache(4)
-def _own_steps(foreign: bool) -> Program:
-    if foreign:
-        from pytest_jail.sandbox.foreign_root import PYTHON
-
-        return Program(_executable_steps(PYTHON))
-    return Program(_executable_steps(os.path.realpath(sys.executable)))
 
 
 @lru_cache(1)
@@ -101,32 +93,36 @@ def _environment(variables: tuple[tuple[str, str], ...]) -> tuple[Program, dict[
     return Program(steps), encoded
 
 
-def fork(
-    pidfd: int,
-    namespaces: int,
-    cgroup: int | None,
-    fds: Sequence[int],
-    code: bytes,
-    env: Mapping[str, str],
-    foreign: bool,
-) -> int:
-    """Return the child's pid in the jail, or 0 in the child once it is told to go on ``fds[0]``."""
+def _with_environment(env: Mapping[str, str]) -> tuple[bytes, dict[bytes, bytes]]:
     program, encoded = _environment(tuple(env.items()))
-    own = _own_steps(foreign)
-    code = b"".join((own.code, program.code, code))
-    # The caller's steps are numbered from 0, so these get negative numbers.
-    first = -len(own.steps) - len(program.steps)
+    return _executable().code + program.code, encoded
+
+
+def _settle(code: bytes, encoded: dict[bytes, bytes]) -> None:
+    _held.append(code)
+    os.environ._data = os.environb._data = encoded  # type: ignore[attr-defined]
+
+
+def fork(request: bytes, fds: Sequence[int], env: Mapping[str, str]) -> bool:
+    """Carry out a cell's request here. Returns True in the child."""
+    own, encoded = _with_environment(env)
     # Threads that are not Python's belong to a library, whose fork handlers may stop and restart them.
     has_native_threads = os.stat("/proc/self/task").st_nlink - 2 > _thread._count() + 1
-    cgroup = -1 if cgroup is None else cgroup
-    pid: int = lib.fork_into(
-        pidfd, namespaces, cgroup, fds[0], code, len(code), first, fds, len(fds), has_native_threads
-    )
-    if pid < 0:
-        raise OSError(-pid, os.strerror(-pid))
-    if pid == 0:
-        _held.append(code)
-        os.environ._data = os.environb._data = encoded  # type: ignore[attr-defined]
-        if foreign:
-            sys.modules["pytest_jail.sandbox.foreign_root"].load_host_libraries()
-    return pid
+    side = lib.fork_once(request, len(request), fds, len(fds), own, len(own), has_native_threads)
+    if side < 0:
+        raise MemoryError
+    if side:
+        _settle(own, encoded)
+    return bool(side)
+
+
+def serve(socket: int, env: Mapping[str, str], *, fork_hooks: bool) -> bytes:
+    """Carry out the parent's requests until it has no more. Returns only in a child, with the request's note.
+
+    A process that is itself a fresh fork can leave out ``fork_hooks``, those of ``os.register_at_fork``.
+    """
+    own, encoded = _with_environment(env)
+    _settle(own, encoded)
+    length = ffi.new("size_t *")
+    note: bytes = ffi.unpack(lib.fork_for_each(socket, own, len(own), fork_hooks, length), length[0])
+    return note

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 from pytest_jail.sandbox.host import within
 
+#: Where the executable is shown under a foreign root.
+FOREIGN_PYTHON = "/.host/python"
 _SYSTEM_PREFIXES = ("/usr", "/usr/local")
 
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 
 from pytest_jail.native import channel, linux
+from pytest_jail.native.steps import Program
 from pytest_jail.sandbox.init import is_readable
 
 
@@ -21,12 +22,14 @@ class Process:
         #: What it and the children it waited for used, for hosts that give no cgroup.
         self.cpu_seconds = 0.0
         self.peak_memory_bytes = 0
-        self._socket = socket
+        self.socket = socket
+        #: For a fork: the steps that lead it into the jail.
+        self.steps: tuple[Program, ...] = ()
         self._signal = signal
 
     def fileno(self) -> int:
         """Readable once it has ended. Valid only while ``returncode`` is None."""
-        return self._socket.fileno()
+        return self.socket.fileno()
 
     def poll(self) -> int | None:
         if self.returncode is None and is_readable(self.fileno()):
@@ -36,7 +39,7 @@ class Process:
     def wait(self) -> int:
         """Block until it has ended, enforcing nothing: that is a Watch's job."""
         if self.returncode is None:
-            self.end(channel.receive(self._socket))
+            self.end(channel.receive(self.socket))
         assert self.returncode is not None
         return self.returncode
 
@@ -47,9 +50,9 @@ class Process:
             self.returncode = os.waitstatus_to_exitcode(reply.value)
             self.cpu_seconds = reply.cpu_microseconds / 1e6
             self.peak_memory_bytes = reply.peak_kibibytes << 10
-        self._socket.close()
+        self.socket.close()
 
     def send_signal(self, number: int, *, group: bool = False) -> None:
         """``group`` includes its descendants, unless they have left its process group."""
-        if group or self.returncode is None:
+        if self.pid and (group or self.returncode is None):
             self._signal(-self.pid if group else self.pid, number)

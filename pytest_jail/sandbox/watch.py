@@ -22,8 +22,11 @@ _NOTHING = Counters()
 class Watch:
     """Times one piece of work in a jail. Several may share a cell, each used by one thread."""
 
-    def __init__(self, cell: Cell, stop: Callable[[], None] | None = None) -> None:
-        """``stop`` ends the work when a limit fires. By default it kills all the jail's processes."""
+    def __init__(self, cell: Cell, stop: Callable[[], None] | None = None, *, first: bool = False) -> None:
+        """``stop`` ends the work when a limit fires. By default it kills all the jail's processes.
+
+        ``first`` counts what the jail has used so far as part of this work.
+        """
         self.cell = cell
         #: The limit that ended the work, if one has.
         self.fired: Verdict | None = None
@@ -35,7 +38,7 @@ class Watch:
         self._before = _NOTHING
         self._peak_is_own = True
         self._sampled_memory = 0
-        if cell.used:
+        if cell.used and not first:
             self._before = cell.cgroups.counters(cell.name, cell.limits)
             self._peak_is_own = cell.reset_peak(self._before.peak_memory_bytes)
         self._waiter = select.poll()

@@ -1,7 +1,6 @@
 """A clean interpreter that is started once and forked into each jail. zygote_server.py is its side."""
 
 import _thread
-import contextlib
 import marshal
 import os
 import sys
@@ -12,8 +11,9 @@ import _cffi_backend
 from pytest_jail.errors import JailError
 from pytest_jail.native import channel
 from pytest_jail.sandbox import runtime
-from pytest_jail.sandbox.cell import Cell, Passage
+from pytest_jail.sandbox.cell import Cell
 from pytest_jail.sandbox.estate import loader_environment
+from pytest_jail.sandbox.fork_server import ForkServer
 from pytest_jail.sandbox.process import Process
 
 _START = (
@@ -29,7 +29,7 @@ class Zygote:
         """``entry`` is ``package.module:function``. The module is imported once, outside any jail."""
         self._entry = entry
         self._lock = _thread.RLock()
-        self._pid = self._owner = 0
+        self._owner = 0
 
     def start(self) -> None:
         """Let the interpreter start up now, beside other work. ``fork`` does this when needed."""
@@ -38,10 +38,10 @@ class Zygote:
                 return
             package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
             places = [os.path.dirname(package), os.path.dirname(str(_cffi_backend.__file__))]
-            self._socket, theirs = channel.socket_pair()
+            ours, theirs = channel.socket_pair()
             self._errors, sink = os.pipe()
             try:
-                self._pid = os.posix_spawn(
+                pid = os.posix_spawn(
                     sys.executable,
                     [sys.executable, "-I", "-c", _START, self._entry, *places],
                     {"LANG": "C.UTF-8", **loader_environment()},
@@ -54,46 +54,35 @@ class Zygote:
             finally:
                 theirs.close()
                 os.close(sink)
-            self._owner = os.getpid()
+            self._server, self._owner = ForkServer(pid, ours), os.getpid()
         runtime.on_close(self.close)
 
     def fork(self, cell: Cell, *, env: Mapping[str, str], cwd: str, fds: Mapping[int, int]) -> Process:
         """Call the function in the jail. ``fds`` maps numbers there to descriptors here."""
-
-        def forker(passage: Passage) -> int:
-            request = marshal.dumps(
-                (passage.namespaces, passage.code, dict(env), passage.foreign, len(passage.fds))
-            )
-            passed = [passage.pidfd, *passage.fds, *([] if passage.cgroup is None else [passage.cgroup])]
+        with self._lock:
+            self.start()
+            try:
+                note = marshal.dumps((dict(env), bool(cell.settings.rootfs)))
+                process = self._server.invite(cell, cwd, fds, note)
+            except JailError:
+                self._explain_death()
+                raise
+        try:
+            return cell.admit(process)
+        except JailError:
             with self._lock:
-                try:
-                    channel.send(self._socket, len(request).to_bytes(4, "little") + request, passed)
-                    answer = self._socket.recv(4)
-                except ConnectionError:
-                    answer = b""
-                except BaseException:  # the answer would be taken for that of the next request
-                    self.close()
-                    raise
-                if not answer:
-                    said = os.fsdecode(os.read(self._errors, 1 << 16)).strip().rpartition("\n")[2]
-                    self.close()
-                    raise JailError(
-                        f"the clean interpreter for untrusted code has died: {said or 'it was killed'}"
-                    )
-            if (pid := int.from_bytes(answer, "little", signed=True)) < 0:
-                raise OSError(-pid, os.strerror(-pid))
-            return pid
+                self._explain_death()
+            raise
 
-        self.start()
-        process = cell.admit(forker, cwd, fds)
-        assert process
-        return process
+    def _explain_death(self) -> None:
+        if self._owner and self._server.is_dead():
+            said = os.fsdecode(os.read(self._errors, 1 << 16)).strip().rpartition("\n")[2]
+            self.close()
+            raise JailError(f"the clean interpreter for untrusted code has died: {said or 'it was killed'}")
 
     def close(self) -> None:
         with self._lock:
             if self._owner == os.getpid():
                 self._owner = 0
-                channel.hang_up(self._socket)
+                self._server.close()
                 os.close(self._errors)
-                with contextlib.suppress(ChildProcessError):
-                    os.waitpid(self._pid, 0)
