@@ -23,7 +23,12 @@ class Controller:
     def pytest_xdist_newgateway(self, gateway: Any) -> None:
         asked = options.jails_every_test(self._config) or self._config.option.jail_untrusted
         is_other_python = not gateway.spec.popen or gateway.spec.python or gateway.spec.via
-        if asked and is_other_python and not gateway.remote_exec(_HAS_PLUGIN).receive():
+        if not (asked and is_other_python):
+            return
+        question = gateway.remote_exec(_HAS_PLUGIN)
+        has_plugin = question.receive()
+        question.waitclose()
+        if not has_plugin:
             raise pytest.UsageError(f"pytest-jail is not installed on the worker {gateway.spec}")
 
     @pytest.hookimpl(optionalhook=True)

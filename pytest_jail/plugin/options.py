@@ -85,9 +85,8 @@ def worker_specs(config: pytest.Config) -> list[str]:
     option = config.option
     if getattr(option, "dist", "no") == "no" or not option.tx or option.collectonly:
         return []
-    from xdist.workermanage import parse_tx_spec_config  # type: ignore[import-untyped]
-
-    return list(parse_tx_spec_config(config))
+    counted = (re.split(r"^(\d+)\*", spec) for spec in option.tx)
+    return [parts[-1] for parts in counted for _ in range(int(parts[1]) if parts[1:] else 1)]
 
 
 def jails_every_test(config: pytest.Config) -> bool:
