@@ -6,6 +6,7 @@ does not define are ignored, as it requires, and listed so that the caller can w
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -74,8 +75,8 @@ class _Section:
             return default
         if type(value) is not kind:
             raise self.error(key, f"expected {_KINDS[kind]}, not {json.dumps(value)[:60]}")
-        if kind is str and "\0" in self.fields[key]:
-            raise self.error(key, "holds a NUL character")
+        if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
+            raise self.error(key, "holds a NUL character or half a surrogate pair")
         return value
 
     def items(self, key: str, kind: type) -> list[Any]:
@@ -241,6 +242,9 @@ def _mount(entry: _Section, folder: str) -> Filesystem | Mount:
             raise entry.refusal("type", f"{kind!r} is not a bind mount or one of {', '.join(_FILESYSTEMS)}")
         if kind in ("sysfs", "cgroup") and "ro" not in options:
             raise entry.refusal("options", f"a jail's {kind} is read-only; add ro")
+        for option in options:
+            if not re.fullmatch(r"[a-z_0-9]+(=[\w%:-]+)?", option, re.ASCII):
+                raise entry.error("options", f"{option!r} is not a mount option")
         return Filesystem(kind, target, tuple(options))
     modes = [option for option in options if option in ("ro", "rro", "rw")]
     writable = not modes or modes[-1] == "rw"

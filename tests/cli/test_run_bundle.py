@@ -147,6 +147,8 @@ REFUSED = [
 ]
 WRONG = [
     ("mounts+", {"destination": "/x", "source": "gone", "options": ["bind"]}, "gone does not exist"),
+    ("mounts+", {"destination": "/x", "type": "tmpfs", "options": ["NOSUID "]}, "'NOSUID ' is not a mount"),
+    ("process.args+", "\ud800", "process.args[1]: holds a NUL character or half a surrogate pair"),
     ("mounts+", None, "mounts[7]: is missing"),
     ("linux.namespaces+", {"type": "pid"}, "linux.namespaces[5].type: pid is listed twice"),
     ("linux.maskedPaths+", "proc", "linux.maskedPaths: 'proc' is not an absolute path"),
