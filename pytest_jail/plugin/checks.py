@@ -15,6 +15,7 @@ from pytest_jail.text import printable
 
 MAX_DEPTH = 32
 _LARGEST = 2**53
+_LONGEST_SECONDS = 10**8
 #: Colour and weight, which pytest itself puts in diffs and logs. Not 8, which conceals text.
 _RENDITION = r"[34]8;5;\d{1,3}|[34]8;2(?:;\d{1,3}){3}|0?[0-47]|2[2-47]|[349][0-79]|10[0-7]"
 COLOUR = rf"\x1b\[(?:(?:{_RENDITION})(?:;|(?=m))){{0,8}}m"
@@ -197,6 +198,8 @@ def checked_report(data: object, colours: bool = False) -> dict[str, Any]:
         raise Garbled("a collection report with a test's phase")
     if ("_report_type" in report) != ("_subtest.context" in report):
         raise Garbled("half of a subtest's report")
+    if "_report_type" in report and report.get("when") != "call":
+        raise Garbled("a subtest's report that is not a call's")
     longrepr = report["longrepr"]
     if report["outcome"] == "skipped" and "wasxfail" not in report and type(longrepr) is not tuple:
         raise Garbled("a skip with no reason")
@@ -209,5 +212,5 @@ def checked_report(data: object, colours: bool = False) -> dict[str, Any]:
         raise Garbled("a skip that poses as a traceback")
     if not collected:
         report.setdefault("keywords", {})
-        report["duration"] = max(report.get("duration", 0), 0)
+        report["duration"] = min(max(report.get("duration", 0), 0), _LONGEST_SECONDS)
     return report

@@ -403,7 +403,9 @@ def fault_descriptor(config: pytest.Config) -> int | None:
 
 
 def uses_colour(config: pytest.Config) -> bool:
-    return bool(_private("config").create_terminal_writer(config).hasmarkup)
+    return hasattr(config.option, "color") and bool(
+        _private("config").create_terminal_writer(config).hasmarkup
+    )
 
 
 def swap_terminal_file(config: pytest.Config, file: Any) -> Any:

@@ -18,6 +18,10 @@ from pytest_jail.plugin.checks import Names, Raw, conform, is_plain
 
 #: A jail keeps quiet after this many warnings, or copies of captured log records, in one test.
 MOST_COPIES = 100_000
+#: What jails may keep in pytest's cache in one run, which is on the host's disk.
+MAX_CACHE_BYTES = 64 << 20
+_BLOCK = 4096
+_CACHED = pytest.StashKey[dict[str, int]]()
 _XML_NAME = re.compile(r"(?!xml)[A-Za-z_][\w.-]*", re.ASCII | re.IGNORECASE)
 _JUNIT = ([(str, str)], Names(str))
 _PREFORMATTED = logging.Formatter()
@@ -76,7 +80,9 @@ def divert_cache(config: pytest.Config, ask: Callable[[list[object]], Any]) -> N
 
     def set_(key: str, value: object) -> None:
         if ask([key, [json.loads(json.dumps(value))]]) is False:
-            raise ValueError(f"a jailed test cannot set the cache key {key!r}, or a value nested so deep")
+            raise ValueError(
+                f"a jailed test cannot set {key!r}: a reserved key, or too large or deep a value"
+            )
 
     cache.get, cache.set = get, set_
 
@@ -95,10 +101,17 @@ def use_cache(config: pytest.Config, data: Any) -> object:
     # pytest trusts what it keeps under "cache/".
     if not is_safe or parts[0] == "cache" or not is_plain(values):
         return False
+    sizes = config.stash.setdefault(_CACHED, {})
     try:
-        cache.set(key, values[0])
+        size = len(json.dumps(values[0], indent=2))
     except TypeError:
         raise Garbled("a cache value that is not JSON") from None
+    if size + sum(sizes.values()) - sizes.get(key, 0) > MAX_CACHE_BYTES:
+        return False
+    sizes[key] = max(size, _BLOCK * len(parts))
+    with warnings.catch_warnings():
+        warnings.simplefilter("default")
+        cache.set(key, values[0])
     return True
 
 

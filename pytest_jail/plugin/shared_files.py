@@ -48,6 +48,7 @@ class EarlyTemporaryFiles:
 
     def __init__(self) -> None:
         self._names: list[str] = []
+        self._folder = os.environ.get("TMPDIR") or "/tmp"
         self._source = tempfile._get_candidate_names()  # type: ignore[attr-defined]
         tempfile._name_sequence = self  # type: ignore[attr-defined]
 
@@ -58,6 +59,7 @@ class EarlyTemporaryFiles:
         name: str = next(self._source)
         if len(self._names) < _MOST_NAMES:
             self._names.append(name)
+            self._folder = tempfile.tempdir or self._folder
         return name
 
     def stop(self) -> None:
@@ -65,10 +67,14 @@ class EarlyTemporaryFiles:
             tempfile._name_sequence = self._source  # type: ignore[attr-defined]
 
     def paths(self) -> list[str]:
-        if not self._names:
+        if not self._names or not os.path.isdir(self._folder):
             return []
-        with os.scandir(tempfile.gettempdir()) as entries:
-            return [entry.path for entry in entries if any(name in entry.name for name in self._names)]
+        with os.scandir(self._folder) as entries:
+            return [
+                os.fsdecode(entry.path)
+                for entry in entries
+                if any(name in os.fsdecode(entry.name) for name in self._names)
+            ]
 
 
 class SharedFiles:

@@ -6,6 +6,7 @@ pytest has already imported. Nothing is imported, and no constructor of those cl
 
 import functools
 import linecache
+import os
 import sys
 import warnings
 from typing import Any
@@ -54,7 +55,8 @@ def rebuild_warning(data: object) -> warnings.WarningMessage:
     lineage, text, filename, lineno, line, has_source = conform(data, WARNING)
     message: Any = _instance(lineage, text, Warning)
     category = _loaded(*lineage[0]) if lineage else None
-    if category is None or not issubclass(category, Warning):
+    # xdist's controller imports the module of a worker's category, and dies if it cannot.
+    if category is None or not issubclass(category, Warning) or "PYTEST_XDIST_WORKER" in os.environ:
         category = type(message)
     # Without a line, pytest would read one from whichever host file the jail names.
     return warnings.WarningMessage(message, category, filename, lineno, None, line or "", has_source or None)

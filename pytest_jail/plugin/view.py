@@ -4,7 +4,9 @@ import contextlib
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import pytest
 
@@ -35,9 +37,9 @@ class View:
         self._inputs: object = None
         self._paths: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
         self._test_folders: tuple[str, ...] = ()
-        self._scratch: str | None = None
+        self._usual_temporary: str | None = None
         self._early = shared_files(config).temporary
-        #: Where wide fixtures' temporary files went, once there are any.
+        #: Where wide fixtures' temporary files go, once one has asked.
         self.temporary: str | None = None
 
     def add_tests(self, paths: Iterable[os.PathLike[str]]) -> None:
@@ -51,21 +53,46 @@ class View:
 
     @contextlib.contextmanager
     def temporary_files(self) -> Iterator[None]:
-        """Make ``tempfile`` use a directory that jails can see, since each has a /tmp of its own."""
-        previous = tempfile.tempdir
-        if self.shows(tempfile.gettempdir()):
+        """Each jail has its own /tmp, so if this block uses ``tempfile``, move that to where jails can see.
+
+        The move lasts for the rest of the run, so that tests and teardowns agree with their fixtures.
+        """
+        module: Any = tempfile
+        previous, find_default = module.tempdir, module._get_default_tempdir
+        if self.temporary and previous == self.temporary:
             yield
             return
-        if self._scratch is None:
-            self._scratch = tempfile.mkdtemp(prefix="", dir=scratch_directory())
-        tempfile.tempdir = folder = self._scratch
+
+        def on_first_use() -> str:
+            module._get_default_tempdir = find_default
+            usual = module.tempdir = previous or find_default()
+            if isinstance(usual, str) and self.shows(usual):
+                return usual
+            if self.temporary is None:
+                self._usual_temporary = usual
+                self.temporary = tempfile.mkdtemp(prefix="", dir=scratch_directory())
+                self._config.add_cleanup(lambda: setattr(tempfile, "tempdir", previous))
+            return self.temporary
+
+        # tempfile holds this lock while it looks for its directory, and on_first_use uses tempfile.
+        lock, module._once_lock = module._once_lock, threading.RLock()
+        module.tempdir, module._get_default_tempdir = None, on_first_use
         try:
             yield
         finally:
-            if tempfile.tempdir == folder:
-                tempfile.tempdir = previous
-            if self.temporary is None and os.listdir(folder):
-                self.temporary = folder
+            if module._get_default_tempdir is on_first_use and module.tempdir is None:
+                module.tempdir = previous
+            module._get_default_tempdir, module._once_lock = find_default, lock
+
+    def make_base_temp(self) -> None:
+        """Make the parent of every ``tmp_path`` in its usual place, where it outlives the run."""
+        previous = tempfile.tempdir
+        if self.temporary and previous == self.temporary:
+            tempfile.tempdir = self._usual_temporary
+        try:
+            internals.base_temp(self._config, create=True)
+        finally:
+            tempfile.tempdir = previous
 
     def spec(self, settings: Settings) -> Spec:
         temporary = (internals.base_temp(self._config), self.temporary)

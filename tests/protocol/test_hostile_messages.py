@@ -175,8 +175,10 @@ FORGER = """
     import pytest
     from pytest_jail.plugin.channel import encode
 
+    PASSED = {"outcome": "passed", "when": "call", "longrepr": None}
+
     def report(**fields):
-        return encode(["phase", 0, {"outcome": "passed", "when": "call", "longrepr": None, **fields}, {}])
+        return encode(["phase", 0, PASSED | fields, {}])
 
     deep = []
     for _ in range(100):
@@ -190,7 +192,7 @@ FORGER = """
         "early teardown": report(when="teardown"),
         "second setup": report(when="setup"),
         "two calls": report() * 2,
-        "two reports": encode(["subtest", 0, {"outcome": "passed", "when": "teardown", "longrepr": None}, 0, False]),
+        "two reports": encode(["subtest", 0, PASSED | {"when": "teardown"}, 0, False]),
         "no outcome": report(outcome="splendid"),
         "not a number": report(duration=float("nan")),
         "skip with no reason": report(outcome="skipped"),
@@ -224,6 +226,11 @@ FORGER = """
     def test_cache(cache, key):
         with pytest.raises(ValueError):
             cache.set(key, 1)
+
+    def test_cache_flood(cache):
+        with pytest.raises(ValueError):
+            for number in range(8):
+                cache.set(f"flood/{number}", "x" * (10 << 20))
 
     def test_escapes(capsys, record_property, record_testsuite_property):
         text = %r

@@ -9,7 +9,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Generator
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
@@ -18,7 +18,6 @@ from pytest_jail.plugin import internals
 from pytest_jail.plugin.internals import Methods
 from pytest_jail.plugin.protocol import sharing
 from pytest_jail.plugin.protocol.attempt import Attempt
-from pytest_jail.plugin.protocol.inside import refuse_to_run
 from pytest_jail.plugin.protocol.run import Run
 from pytest_jail.plugin.protocol.tenant import Tenant, flush_terminal
 from pytest_jail.plugin.selection import settings_for
@@ -69,7 +68,12 @@ class JailedTests:
         jailed = [item for item in session.items if settings_for(item) is not None]
         self._run.view.add_tests({item.path for item in jailed})
         for item in jailed:
-            vars(item).setdefault("runtest", refuse_to_run)
+            vars(item).setdefault("runtest", functools.partial(self._guarded_runtest, item))
+
+    def _guarded_runtest(self, item: pytest.Item) -> None:
+        if not (self._attempt and self._attempt.inside):
+            _refuse_to_run()
+        type(item).runtest(item)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
@@ -107,8 +111,8 @@ class JailedTests:
         run, request = self._run, arguments["request"]
         if request.scope == "function":
             return run.call(name, methods, arguments, first)
-        if _TEMPORARY_PATHS.intersection(request.fixturenames):
-            internals.base_temp(run.config, create=True)
+        if request.fixturename in _TEMPORARY_PATHS:
+            run.view.make_base_temp()
         threads = threading.enumerate()
         try:
             with run.files.opening(), run.view.temporary_files():
@@ -203,7 +207,7 @@ class JailedTests:
             return self._run.call(name, methods, arguments, first)
         attempt = self._attempt_at(item)
         if attempt is None or attempt.transcript is None or attempt.called:
-            refuse_to_run()
+            _refuse_to_run()
         attempt.called = True
         self._run.casting.roles(methods)
         attempt.replay("call")
@@ -236,3 +240,7 @@ class JailedTests:
         if attempt and attempt.stands_in(arguments["call"]):
             methods = [it for it in self._run.casting.roles(methods).outside if it.plugin_name != "pdbinvoke"]
         return self._run.call(name, methods, arguments, first)
+
+
+def _refuse_to_run() -> NoReturn:
+    raise JailError("a plugin tried to run this jailed test outside its jail, past pytest's hooks")

@@ -10,8 +10,7 @@ from typing import Any
 class Inherited:
     """Make it just before the fork, and call one of its methods on each side."""
 
-    def __init__(self, temporary: str | None) -> None:
-        self._temporary = temporary
+    def __init__(self) -> None:
         self._random = random.getstate()
         # Since Python 3.12 a fork forgets the current event loop, which a wide fixture may have set.
         self._policy: Any = getattr(sys.modules.get("asyncio.events"), "_event_loop_policy", None)
@@ -21,9 +20,7 @@ class Inherited:
         random.setstate(self._random)
         if self._loops is not None:
             self._policy._local = self._loops
-        if self._temporary:
-            tempfile.tempdir = self._temporary
-        elif tempfile.tempdir not in (None, "/tmp") and not os.access(tempfile.gettempdir(), os.W_OK):
+        if tempfile.tempdir not in (None, "/tmp") and not os.access(tempfile.gettempdir(), os.W_OK):
             tempfile.tempdir = None
 
     def move_on_outside(self) -> None:

@@ -30,11 +30,6 @@ _IDENTITY = frozenset(("nodeid", "_id", "location", "keywords", "user_properties
 _exit = posix._exit
 
 
-def refuse_to_run() -> NoReturn:
-    """A jailed item's ``runtest``, everywhere but in its jail."""
-    raise errors.JailError("a plugin tried to run this jailed test outside its jail, past pytest's hooks")
-
-
 class Inside:
     def __init__(self, run: Run, link: Link, streams: Streams, item: pytest.Item) -> None:
         # pytest's garbage is not ours to finalize, and a collection would copy every page of the heap.
@@ -71,8 +66,6 @@ class Inside:
         run.timers.start(streams.live_stderr)
 
     def _begin(self, item: pytest.Item) -> None:
-        if vars(item).get("runtest") is refuse_to_run:
-            del item.runtest
         self._item = item
         self._copies = 0
         self._keywords = len(item.keywords)

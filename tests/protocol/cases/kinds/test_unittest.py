@@ -1,4 +1,5 @@
 import asyncio
+import os
 import shutil
 import tempfile
 import unittest
@@ -53,6 +54,21 @@ class TestCase(unittest.TestCase):
     @unittest.expectedFailure
     def test_unexpected_success(self):
         pass
+
+
+class TestNamedTemporaryFile(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        cls.path = Path(tempfile.gettempdir(), f"named-{os.getpid()}")
+
+    @classmethod
+    def tearDownClass(cls):
+        assert cls.path.parent == Path(tempfile.gettempdir())
+
+    def test_it(self):
+        assert self.path.parent == Path(tempfile.gettempdir())
+        self.path.touch()
+        self.path.unlink()
 
 
 class TestTwoErrors(unittest.TestCase):
