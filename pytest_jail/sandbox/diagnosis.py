@@ -12,10 +12,16 @@ from pytest_jail.values import CAPABILITIES
 
 _CGROUPS = "/sys/fs/cgroup"
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
+_V2_CONTROLLERS = {"cpu", "io", "memory", "pids"}
 _PRIVILEGED = "start the container with `--privileged` (Kubernetes, GitLab's runner: `privileged: true`)"
 _UNCONFINED = (
     f"{_PRIVILEGED}. For an ordinary user and no resource limits, `--security-opt seccomp=unconfined "
     "--security-opt apparmor=unconfined --security-opt systempaths=unconfined` is enough"
+)
+_DROP_INS = "/etc/systemd/system/user@.service.d"
+_DELEGATE = (
+    f"`sudo mkdir -p {_DROP_INS} && printf '[Service]\\nDelegate=cpu io memory pids\\n' | "
+    f"sudo tee {_DROP_INS}/delegate.conf && sudo systemctl daemon-reload`, then log in again"
 )
 
 
@@ -128,7 +134,10 @@ def _cgroup(errno: int) -> tuple[str, str] | None:
             return cause, f"run as root, and {_PRIVILEGED}"
         return cause, _by_hand(shlex.quote(f"{top}/jails"))
     if not os.path.exists(f"/run/user/{uid}/systemd"):
-        return f"{cause}, whose own systemd is not running", f"`sudo loginctl enable-linger {uid}`"
+        return (
+            f"{cause}, whose own systemd is not running",
+            f"`sudo loginctl enable-linger {uid} && sudo systemctl start user@{uid}`",
+        )
     if not os.path.exists(f"/run/user/{uid}/bus"):
         return (
             f"{cause}, whose own systemd has no D-Bus",
@@ -155,29 +164,26 @@ def _controller(name: str) -> tuple[str, str] | None:
     own = directories.get(name) or directories.get(discovery.UNIFIED)
     if not own or not os.access(own, os.W_OK):
         return _cgroup(EACCES)
-    # From the top down. A controller has to be handed on at every level.
     levels = discovery.lineage(own)[::-1]
-    having = [it for it in levels if version == "v1" or name in _read(f"{it}/cgroup.controllers").split()]
-    if having == levels:
+    offered = [set(_read(f"{it}/cgroup.controllers").split()) & _V2_CONTROLLERS for it in levels]
+    if version == "v1" or name in offered[-1]:
         return f"the kernel's {name} controller was built without limits", "boot a distribution's kernel"
-    if not having:
+    if name not in offered[0]:
         if _in_container():
-            return f"the container was not given the {name} controller", f"on the host, {_delegate(name)}"
+            return f"the container was not given the {name} controller", f"on the host, {_DELEGATE}"
         return (
             f"the kernel has no {name} controller",
             f"boot with `cgroup_enable={name}` and without `cgroup_disable={name}`",
         )
+    # One fix for all that get lost on the way down, so that nobody has to ask again for each.
+    lost = sorted(offered[0] - offered[-1])
     if systemd.is_init() and "/user@" in own:
-        return f"systemd does not delegate the {name} controller to users", _delegate(name)
-    files = " ".join(shlex.quote(f"{it}/cgroup.subtree_control") for it in levels[len(having) - 1 : -1])
-    return f"{having[-1]} does not hand down the {name} controller", f"`echo +{name} | sudo tee {files}`"
-
-
-def _delegate(name: str) -> str:
-    folder = "/etc/systemd/system/user@.service.d"
+        return f"systemd does not delegate {', '.join(lost)} to users", _DELEGATE
+    withholding = levels[offered.count(offered[0]) - 1 : -1]
+    files = " ".join(shlex.quote(f"{it}/cgroup.subtree_control") for it in withholding)
     return (
-        f"`sudo mkdir -p {folder} && printf '[Service]\\nDelegate={name}\\n' | "
-        f"sudo tee {folder}/delegate-{name}.conf && sudo systemctl daemon-reload`, then log in again"
+        f"{withholding[0]} does not hand down {', '.join(lost)}",
+        f"`echo +{' +'.join(lost)} | sudo tee {files}`",
     )
 
 

@@ -147,12 +147,15 @@ def test_each_fix_mends_its_host_under_real_systemd():
     assert hosts.pop("root")[0].startswith(system_scope)
     expected = {
         "no session": ("whose own systemd is not running", user_scope),
-        "controller not delegated": ("systemd does not delegate the io controller", user_scope),
+        "controller not delegated": ("systemd does not delegate io to users", user_scope),
         "no user namespaces": ("user.max_user_namespaces is 0", user_scope),
         "user namespaces for root": ("kernel.unprivileged_userns_clone is 0", user_scope),
         "read-only": ("the cgroup file system is read-only", "0::/alone/pytest-jail-"),
         "no systemd": ("there is no systemd to ask", "0::/jails/pytest-jail-"),
-        "controller not handed down": ("does not hand down the memory", "0::/outer/inner/pytest-jail-"),
+        "controller not handed down": (
+            "does not hand down cpu, io, memory, pids",
+            "0::/outer/inner/pytest-jail-",
+        ),
     }
     assert hosts.keys() == expected.keys()
     for name, (cause, cgroup) in expected.items():
