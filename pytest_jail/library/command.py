@@ -68,13 +68,15 @@ class Command:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind or self._talkers:
+        talking = any(talker.is_alive() for talker in self._talkers or ())
+        if kind or talking:
             self.kill()  # waiting could hide a failure for ever, and a file being read cannot be closed
         for file in (self.stdin, self.stdout, self.stderr):
-            if file and not any(talker.is_alive() for talker in self._talkers or ()):
+            if file and not talking:
                 with suppress(BrokenPipeError):
                     file.close()
-        self._job.judged.wait()
+        if not self._job.live.cell.paused:  # on cgroup v1 a frozen process cannot even die
+            self._job.judged.wait()
 
     @property
     def returncode(self) -> int | None:

@@ -81,6 +81,14 @@ def test_an_exception_in_its_block_kills_it(box):
     assert command.returncode == -signal.SIGKILL
 
 
+def test_an_exception_leaves_its_block_though_the_jail_is_paused(box):
+    with pytest.raises(ZeroDivisionError), box.spawn(["sleep", "1000"]) as command:
+        box.pause()
+        raise ZeroDivisionError
+    box.resume()
+    assert command.wait() == -signal.SIGKILL
+
+
 def test_closing_the_jail_does_not_wait_for_a_reader(box):
     with box.spawn(["yes"], stdout=PIPE) as command:
         command.stdout.readline()
