@@ -275,6 +275,16 @@ def tear_down_towards(session: pytest.Session, following: pytest.Item | None) ->
     state.teardown_exact = lambda nextitem: type(state).teardown_exact(state, following)
 
 
+def is_set_up(node: Any) -> bool:
+    return node in node.session._setupstate.stack
+
+
+def leave_for(item: pytest.Item) -> None:
+    """Tear down the collectors that are set up, but are not the item's."""
+    state = item.session._setupstate
+    type(state).teardown_exact(state, item)
+
+
 def tear_down_all(session: pytest.Session) -> None:
     state = session._setupstate
     type(state).teardown_exact(state, None)
@@ -400,6 +410,11 @@ def replace_real_stdin(config: pytest.Config, stream: Any) -> None:
 
 def fault_descriptor(config: pytest.Config) -> int | None:
     return config.stash.get(_private("faulthandler").fault_handler_stderr_fd_key, None)
+
+
+def move_fault_timeouts(config: pytest.Config, fd: int) -> None:
+    """Send the dumps of ``faulthandler_timeout`` there. Those of a crash go where they did."""
+    config.stash[_private("faulthandler").fault_handler_stderr_fd_key] = fd
 
 
 def uses_colour(config: pytest.Config) -> bool:

@@ -103,7 +103,10 @@ class Streams:
         files = shared_files(self._config)
         if files.descriptors():
             files.withdraw({identity(fd) for fd in self.fds} | {identity(internals.real_stdin(self._config))})
-        if out.captured_stream is not None:
+
+    def take_over_capture(self) -> None:
+        """Begin with what pytest has captured in this phase so far."""
+        if self._layouts[0].captured_stream is not None:
             earlier = internals.capture_manager(self._config).read_global_capture()
             for buffer, text in zip(self._captured, earlier, strict=True):
                 buffer += text.encode()

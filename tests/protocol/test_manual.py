@@ -8,7 +8,7 @@ from support.differential import run, write
 
 def test_the_examples(project):
     page = (Path(__file__).parents[2] / "docs/tests.md").read_text()
-    first, second = re.findall(r"(?s)```python\n(.*?)```", page)
-    result = run(write(project, test_first=first, test_second=second))
+    first, second, conftest = re.findall(r"(?s)```python\n(.*?)```", page)
+    result = run(write(project, test_first=first, test_second=second, conftest=conftest))
     assert list(result.outcomes().values()) == ["passed", "passed", "xfailed", "passed"]
     assert list(result.verdicts().values()) == ["ok", "ok", "oom", "ok"]

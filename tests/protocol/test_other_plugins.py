@@ -1,5 +1,7 @@
 """Coverage, reruns and watchdogs work as ever, and no plugin gets a jailed test out of its jail."""
 
+import sys
+
 import pytest
 from coverage import CoverageData
 from support.differential import compare, run, write
@@ -41,6 +43,11 @@ MEASURED = {
             thread.start()
             thread.join()
 
+        @pytest.mark.parametrize("number", range(6))
+        def test_stretch(number):
+            if number == 5:
+                library.sign(number)
+
         def test_subprocess():
             subprocess.run([sys.executable, "-c", "import library; library.in_a_subprocess()"], check=True)
     """,
@@ -69,7 +76,7 @@ def test_coverage(project, options, prefix, settings):
     results = []
     for mode in ([], ["--jail"], ["--jail-scope=module"]):
         plugins = ["pytest_cov.plugin", "xdist.plugin"] if options else []
-        run(project, *options.split(), *mode, plugins=plugins, prefix=prefix.split())
+        run(project, *options.split(), *mode, plugins=plugins, python=[sys.executable, *prefix.split()])
         results.append(measured(project))
     [library] = [lines for name, lines in results[0][0].items() if name.endswith("library.py")]
     assert {4, 6, 7} <= set(library) and 13 not in library and (10 in library) == ("subprocess" in settings)

@@ -8,10 +8,13 @@ need. The exit status is 1 if any outcome differs that is not listed here as dep
 
 import argparse
 import collections
+import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
+import venv
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +30,8 @@ class Suite(NamedTuple):
     needs: tuple[str, ...] = ()
     arguments: tuple[str, ...] = ()
     plugins: tuple[str, ...] = ()
+    #: False where the source tree would hide the installed package and its C extension.
+    in_source: bool = True
     #: Settings without which the suite cannot pass in a jail.
     settings: tuple[str, ...] = ()
     #: Tests that pass only after an earlier test's side effects.
@@ -43,7 +48,7 @@ SUITES = {
         needs=("cryptography", "ephemeral-port-reserve", "greenlet", "watchdog", "cffi"),
         plugins=("pytest_timeout",),
     ),
-    "simplejson": Suite("simplejson", arguments=("--pyargs", "simplejson.tests", "--import-mode=append")),
+    "simplejson": Suite("simplejson", arguments=("--pyargs", "simplejson.tests"), in_source=False),
     "python-dotenv": Suite("python-dotenv", needs=("click", "sh")),
 }
 
@@ -52,18 +57,26 @@ def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", "--quiet", *map(str, arguments)], check=True)
 
 
+def make_environment(folder):
+    """A virtual environment that also sees this one's packages. Returns its own site-packages."""
+    venv.create(folder, symlinks=True)
+    [packages] = folder.glob("lib/*/site-packages")
+    (packages / "outer.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
+    return packages
+
+
 def prepare(name, suite, work):
-    """Return the unpacked source, and the directory that it is installed in."""
+    """Return the unpacked source, and the Python that has it installed."""
     home = work / name
     if not (home / "ready").exists():
         shutil.rmtree(home, ignore_errors=True)
         pip("download", "--no-deps", "--no-binary", name, "--dest", home / "download", suite.requirement)
         [archive] = (home / "download").iterdir()
         shutil.unpack_archive(archive, home / "source")
-        pip("install", "--target", home / "installed", archive, *suite.needs)
+        pip("install", "--target", make_environment(home / "venv"), archive, *suite.needs)
         (home / "ready").touch()
     [source] = [path for path in (home / "source").iterdir() if path.is_dir() and path.suffix != ".tmp"]
-    return source, home / "installed"
+    return source, home / "venv/bin/python"
 
 
 def outcomes(run):
@@ -74,12 +87,17 @@ def outcomes(run):
 
 
 def check(name, suite, work):
-    source, installed = prepare(name, suite, work)
-    path = f"{installed / 'bin'}:{differential.environment()['PATH']}"
+    source, python = prepare(name, suite, work)
+    folder = source if suite.in_source else work / name / "empty"
+    folder.mkdir(exist_ok=True)
+    [scripts] = python.parents[1].glob("lib/*/site-packages")
+    env = {"PATH": os.pathsep.join([str(python.parent), str(scripts / "bin"), os.environ["PATH"]])}
 
     def run(*arguments):
-        plugins, env = ["xdist.plugin", *suite.plugins], {"PYTHONPATH": str(installed), "PATH": path}
-        return differential.run(source, *suite.arguments, *arguments, plugins=plugins, env=env)
+        plugins = ["xdist.plugin", *suite.plugins]
+        return differential.run(
+            folder, *suite.arguments, *arguments, plugins=plugins, env=env, python=[python]
+        )
 
     plain = run()
     expected = outcomes(plain)

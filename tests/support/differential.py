@@ -77,13 +77,13 @@ def environment(**more):
     return {**kept, **fixed, "PYTHONHASHSEED": "0", **more}
 
 
-def run(folder, *arguments, plugins=(), env=(), stdin=b"", prefix=()):
+def run(folder, *arguments, plugins=(), env=(), stdin=b"", python=(sys.executable,)):
     """Run pytest in ``folder`` with only the named plugins."""
     record, junit = folder.parent / f"{folder.name}.json", folder.parent / f"{folder.name}.xml"
     record.unlink(missing_ok=True)
     own = [f"--record={record}", f"--junit-xml={junit}", f"--basetemp={folder}.tmp", f"--rootdir={folder}"]
     argv = command(*own, *arguments, plugins=[__name__, *plugins])
-    argv[1:1] = prefix
+    argv[:1] = python
     done = subprocess.run(
         argv,
         cwd=folder,
@@ -167,6 +167,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 class Recorder:
+    pytest_jail_stateless = True
+
     def __init__(self, path):
         self.path = path
         self.data = {"reports": [], "warnings": [], "jails": {}}

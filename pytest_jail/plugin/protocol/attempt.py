@@ -31,7 +31,7 @@ class Failure(NamedTuple):
 
 
 class Attempt:
-    """``tenant`` is a module's jail that is already running, if there is one to join."""
+    """``tenant`` is a jail that is already running, if there is one to join."""
 
     def __init__(
         self,
@@ -74,11 +74,12 @@ class Attempt:
         run.timers.stop()
         if link := tenant.fork(shared=self.stays):
             self.inside = Inside(run, link, tenant.streams, item)
+            self.inside.begin(item)
         else:
             self.transcript = Transcript(run, tenant, item, settings)
 
     def join(self, tenant: Tenant) -> None:
-        """Run the test in its module's jail."""
+        """Run the test in a jail that waits for it: its module's, or one from the nursery."""
         run, item = self._run, self.item
         if self._settings != tenant.settings:
             tenant.cell.update(self._settings)
@@ -87,7 +88,16 @@ class Attempt:
         self._announce(tenant)
         run.timers.stop()
         self.transcript = Transcript(run, tenant, item, self._settings)
-        tenant.begin(["run", run.position(item), run.position(self._nextitem), self.stays])
+        tenant.begin(
+            [
+                "run",
+                run.position(item),
+                run.position(self._nextitem),
+                self.stays,
+                item.session.testsfailed,
+                item.location,
+            ]
+        )
 
     def _next_can_join(self) -> bool:
         return self._run.position(self._nextitem) is not None and sharing.can_join(self.item, self._nextitem)
@@ -257,6 +267,10 @@ class Attempt:
         report.outcome, report.longrepr = "failed", failure.text
         report.start, report.stop, report.duration = call.start, call.stop, call.duration
         return report
+
+    def end_output(self) -> None:
+        if self.tenant:
+            self.tenant.streams.end_test()
 
     def close(self) -> Tenant | None:
         """End the attempt. Returns the jail if it lives on for the module's next test."""

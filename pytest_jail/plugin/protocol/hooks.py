@@ -8,7 +8,7 @@ import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, NoReturn
 
 import pytest
@@ -18,9 +18,11 @@ from pytest_jail.plugin import internals
 from pytest_jail.plugin.internals import Methods
 from pytest_jail.plugin.protocol import sharing
 from pytest_jail.plugin.protocol.attempt import Attempt
+from pytest_jail.plugin.protocol.nursery import Nursery
 from pytest_jail.plugin.protocol.run import Run
 from pytest_jail.plugin.protocol.tenant import Tenant, flush_terminal
 from pytest_jail.plugin.selection import settings_for
+from pytest_jail.settings import Settings
 
 __tracebackhide__ = True
 
@@ -43,11 +45,15 @@ class JailedTests:
             "pytest_runtest_makereport": self._make_report,
             "pytest_exception_interact": self._interact,
             "pytest_fixture_setup": self._set_up_fixture,
+            "pytest_fixture_post_finalizer": self._after_fixture,
             "pytest_timeout_set_timer": self._note_timer,
         }
         self._attempt: Attempt | None = None
         #: A module's jail, between two of its tests.
         self._waiting: Tenant | None = None
+        self._nursery = Nursery(self._run)
+        #: The current test's setup hook, while there has been no need to run it outside as well.
+        self._put_off: Callable[[], object] | None = None
         self._nextitem: pytest.Item | None = None
         self._setups: dict[tuple[object, ...], Methods] = {}
         self._unmute = contextlib.ExitStack()
@@ -71,7 +77,7 @@ class JailedTests:
             vars(item).setdefault("runtest", functools.partial(self._guarded_runtest, item))
 
     def _guarded_runtest(self, item: pytest.Item) -> None:
-        if not (self._attempt and self._attempt.inside):
+        if not self._run.in_jail:
             _refuse_to_run()
         type(item).runtest(item)
 
@@ -79,6 +85,7 @@ class JailedTests:
     def pytest_sessionfinish(self) -> None:
         self._end_attempt()
         self._end_module()
+        self._nursery.close()
 
     def _end_attempt(self) -> None:
         attempt, self._attempt = self._attempt, None
@@ -98,6 +105,7 @@ class JailedTests:
         self._nextitem = arguments["nextitem"]
         self._run.warning_filters = list(warnings.filters)
         self._run.timers.timeout = None
+        self._nursery.before(arguments["item"])
         try:
             return self._run.call(name, methods, arguments, first)
         finally:
@@ -111,6 +119,7 @@ class JailedTests:
         run, request = self._run, arguments["request"]
         if request.scope == "function":
             return run.call(name, methods, arguments, first)
+        self._nursery.close()
         if request.fixturename in _TEMPORARY_PATHS:
             run.view.make_base_temp()
         threads = threading.enumerate()
@@ -120,6 +129,10 @@ class JailedTests:
         finally:
             run.fixture_threads += [thread for thread in threading.enumerate() if thread not in threads]
 
+    def _after_fixture(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        self._nursery.close()
+        return self._run.call(name, methods, arguments, first)
+
     def _setup(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
         run, item = self._run, arguments["item"]
         self._end_attempt()
@@ -127,11 +140,37 @@ class JailedTests:
         if (waiting := self._waiting) and not sharing.can_join(waiting.first_item or item, item):
             self._end_module()
         if settings is None:
+            self._nursery.close()
             return run.call(name, methods, arguments, first)
         flush_terminal()
-        tenant, self._waiting = self._waiting, None
+        spare = self._nursery.take(item)
+        tenant, self._waiting = self._waiting or spare, None
         self._attempt = attempt = Attempt(run, item, settings, self._nextitem, tenant)
-        # A module's jail runs the whole hook for each test after its first.
+        set_up = functools.partial(self._set_up, attempt, settings, (name, methods, arguments, first))
+        self._put_off = (
+            set_up if spare and self._nursery.needs_nothing_outside(item, self._nextitem) else None
+        )
+        error = None if self._put_off else set_up()
+        if tenant:
+            try:
+                attempt.join(tenant)
+            except JailError as refusal:
+                attempt.refuse(refusal)
+            self._nursery.work_ahead(self._nextitem)
+        elif attempt.transcript:
+            self._nursery.follow(item)
+        if error is not None and not attempt.transcript:
+            raise error
+        attempt.replay("setup")
+        return []
+
+    def _set_up(
+        self, attempt: Attempt, settings: Settings, hook: tuple[str, Methods, Any, bool]
+    ) -> BaseException | None:
+        """Run the setup hook as far as the fork. Returns what it raised."""
+        run, item, tenant = self._run, attempt.item, attempt.tenant
+        name, methods, arguments, first = hook
+        # A jail that is already there runs the whole hook.
         methods = self._around_the_fork(run.casting.roles(methods).outside if tenant else methods)
         earlier_sections = len(internals.sections(item))
         undo = internals.before_fixtures(item, self._enter, sharing.outside_scopes(settings))
@@ -145,17 +184,9 @@ class JailedTests:
         error = call.excinfo.value if call.excinfo else None
         if isinstance(error, KeyboardInterrupt | pytest.exit.Exception):
             raise error
-        if tenant:
-            try:
-                attempt.join(tenant)
-            except JailError as refusal:
-                attempt.refuse(refusal)
-        if attempt.transcript:
+        if tenant or attempt.transcript:
             del internals.sections(item)[earlier_sections:]
-        elif error is not None:
-            raise error
-        attempt.replay("setup")
-        return []
+        return error
 
     def _around_the_fork(self, methods: Methods) -> Methods:
         """Add a wrapper inside all others, and one outside the capture."""
@@ -215,14 +246,21 @@ class JailedTests:
 
     def _teardown(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
         attempt = self._attempt_at(arguments["item"])
+        put_off, self._put_off = self._put_off, None
+        if attempt and put_off:
+            if attempt.transcript and arguments["nextitem"] is self._nextitem:
+                attempt.wait_for("teardown")
+                attempt.end_output()
+                attempt.replay("teardown")
+                return []
+            put_off()  # the run is stopping, and pytest's teardown hooks expect its setup hooks to have run
         if attempt is None or attempt.transcript is None:
             return self._run.call(name, methods, arguments, first)
         attempt.wait_for("teardown")
-        if attempt.tenant:
-            attempt.tenant.streams.end_test()
-            if attempt.stays and arguments["nextitem"] is None:
-                attempt.stays = False
-                attempt.tenant.wind_up(interrupt=False)
+        attempt.end_output()
+        if attempt.tenant and attempt.stays and arguments["nextitem"] is None:
+            attempt.stays = False
+            attempt.tenant.wind_up(interrupt=False)
         if live_log := self._run.log_handlers.get("live"):
             internals.continue_live_log_phase(live_log, "teardown")
         self._run.call(name, self._run.casting.roles(methods).outside, arguments, first)

@@ -8,6 +8,7 @@ import gc
 import posix
 import traceback
 import warnings
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import pytest
@@ -41,7 +42,9 @@ class Inside:
         self._config = config = run.config
         self._disowned = internals.disown_finalizers(item)
         self._call: Any = None
+        self._protocols: dict[tuple[object, ...], Methods] = {}
         self._sent: pytest.TestReport | None = None
+        run.in_jail = True
         run.handlers = {
             "pytest_runtest_protocol": self._protocol,
             "pytest_runtest_setup": self._without_outsiders,
@@ -54,6 +57,7 @@ class Inside:
             "pytest_leave_pdb": self._leave_debugger,
         }
         streams.adopt(self._read_captured)
+        internals.move_fault_timeouts(config, streams.live_stderr)
         run.jailed_stdin.link = link
         internals.replace_real_stdin(config, run.stdin)
         relays.divert_logs(run.log_handlers, self._log)
@@ -62,8 +66,11 @@ class Inside:
         if self._junit:
             self._earlier_properties, self._junit.global_properties = self._junit.global_properties, []
         self._coverage = CoverageSender.start(lambda data: link.send("coverage", data))
+
+    def begin(self, item: pytest.Item) -> None:
+        """Take over a test whose setup began outside."""
         self._begin(item)
-        run.timers.start(streams.live_stderr)
+        self._run.timers.start()
 
     def _begin(self, item: pytest.Item) -> None:
         self._item = item
@@ -73,14 +80,17 @@ class Inside:
         self._sections = len(internals.sections(item))
         relays.divert_warnings(self._config, self._warn)
 
-    def serve(self, setup: pytest.CallInfo[None], nextitem: pytest.Item | None, stays: bool) -> NoReturn:
-        """Finish this test. While the jail ``stays``, go on to run the tests that pytest names."""
+    def serve(
+        self, setup: pytest.CallInfo[None] | None, nextitem: pytest.Item | None, stays: bool
+    ) -> NoReturn:
+        """Finish the test, if one has begun. While the jail ``stays``, run the tests that pytest names."""
         try:
             self._nextitem, self._stays = nextitem, stays
-            self._finish_test(self._report_setup(setup))
-            if stays:
-                self._run.timers.stop()
-                self._run.timers.timeout = None
+            if setup:
+                self._finish_test(self._report_setup(setup))
+                if stays:
+                    self._run.timers.stop()
+                    self._run.timers.timeout = None
             while self._stays:
                 self._obey(*self._link.command())
         except (KeyboardInterrupt, pytest.exit.Exception) as stop:
@@ -91,24 +101,43 @@ class Inside:
             _exit(0)
 
     def _obey(
-        self, command: str, position: int = 0, following: int | None = None, stays: bool = False
+        self,
+        command: str,
+        position: int = 0,
+        following: int | None = None,
+        stays: bool = False,
+        failed: int = 0,
+        location: Sequence[object] = (),
     ) -> None:
         if command == "end":
             self._stop(None)
         items = self._session.items
         self._nextitem, self._stays = None if following is None else items[following], stays
         warnings.filters[:] = self._run.warning_filters  # type: ignore[index]
+        self._session.testsfailed = failed
+        # Working this out again would touch many pages.
+        vars(items[position])["location"] = tuple(location)
+        internals.leave_for(items[position])
         items[position].ihook.pytest_runtest_protocol(item=items[position], nextitem=self._nextitem)
 
     def _protocol(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
-        def run_test(item: pytest.Item) -> bool:
-            self._begin(item)
-            internals.request_of(item)
-            self._finish_test(internals.run_phase(item, "setup"))
-            return True
+        return self._run.call(name, self._around_the_test(methods), arguments, first)
 
-        wrappers = [it for it in self._run.casting.roles(methods).inside if it.wrapper or it.hookwrapper]
-        return self._run.call(name, [internals.implementation(run_test), *wrappers], arguments, first)
+    def _around_the_test(self, methods: Methods) -> Methods:
+        if (key := tuple(methods)) not in self._protocols:
+            wrappers = [it for it in self._run.casting.roles(methods).inside if it.wrapper or it.hookwrapper]
+            self._protocols[key] = [internals.implementation(self._run_test), *wrappers]
+        return self._protocols[key]
+
+    def rehearse(self) -> None:
+        """Before being forked many times: work out what each fork would."""
+        self._around_the_test(self._config.hook.pytest_runtest_protocol.get_hookimpls())
+
+    def _run_test(self, item: pytest.Item) -> bool:
+        self._begin(item)
+        internals.request_of(item)
+        self._finish_test(internals.run_phase(item, "setup"))
+        return True
 
     def _report_setup(self, call: pytest.CallInfo[None]) -> pytest.TestReport:
         """End the setup that began outside, as pytest's runner would."""

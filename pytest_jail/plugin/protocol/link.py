@@ -41,6 +41,10 @@ class Link:
         #: The last descriptor that came with an answer.
         self.descriptor: int | None = None
 
+    def adopt(self) -> None:
+        """This process is the jail's own, forked from the one that made the link."""
+        self._pid = self._getpid()
+
     def is_mine(self) -> bool:
         """False in a process that the test forked, which must not speak for it."""
         return self._getpid() == self._pid

@@ -46,8 +46,8 @@ class Casting:
     def roles(self, methods: Methods) -> Roles:
         key = tuple(methods)
         if key not in self._known:
-            builtin = [method for method in methods if _package(method) == "_pytest"]
-            only = [method for method in methods if _package(method) in _OUTSIDE_ONLY]
+            builtin = [method for method in methods if package_of(method.function) == "_pytest"]
+            only = [method for method in methods if package_of(method.function) in _OUTSIDE_ONLY]
             outside = [it if it in builtin or it in only else self._echo(it) for it in methods]
             echoes = [method for method in outside if method not in methods]
             inside = [method for method in methods if method not in only]
@@ -96,5 +96,5 @@ class Casting:
         return internals.with_function(method, lambda *args, **keywords: quietly(function, *args, **keywords))
 
 
-def _package(method: pluggy.HookImpl) -> str:
-    return str(getattr(method.function, "__module__", "")).partition(".")[0]
+def package_of(definition: object) -> str:
+    return str(getattr(definition, "__module__", "")).partition(".")[0]

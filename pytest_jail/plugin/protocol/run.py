@@ -33,6 +33,7 @@ class Run:
         self.call = call
         #: The hooks that are handled specially in this process. A jail replaces them with its own.
         self.handlers: Handlers = {}
+        self.in_jail = False
         self.casting = Casting(config)
         self.coverage = CoverageReceiver()
         self.warmer = Warmer()
@@ -46,7 +47,7 @@ class Run:
         self.refusals: dict[str, str] = {}
         self.jailed_stdin = JailedStdin()
         self._positions: dict[pytest.Item, int] = {}
-        self._environment: dict[str, str] = {}
+        self.last_environment: dict[str, str] = {}
         self._environment_inputs: object = None
 
     # These depend on plugins that are configured after this one.
@@ -78,9 +79,9 @@ class Run:
         variables.pop(CURRENT_TEST.encode(), None)
         inputs = (variables, cell.settings.env, cell.settings.pass_env, cell.home)
         if inputs != self._environment_inputs:
-            self._environment_inputs, self._environment = inputs, inherited_environment(cell, os.environ)
-            self._environment.pop(CURRENT_TEST, None)
-        return self._environment
+            self._environment_inputs, self.last_environment = inputs, inherited_environment(cell, os.environ)
+            self.last_environment.pop(CURRENT_TEST, None)
+        return self.last_environment
 
     def has_fixture_threads(self) -> bool:
         self.fixture_threads = [thread for thread in self.fixture_threads if thread.is_alive()]

@@ -17,6 +17,7 @@ from pytest_jail.plugin.protocol.inherited import Inherited
 from pytest_jail.plugin.protocol.link import READING, Link
 from pytest_jail.plugin.protocol.run import CURRENT_TEST, Run
 from pytest_jail.plugin.streams import Streams
+from pytest_jail.sandbox.fork_server import ForkServer
 from pytest_jail.sandbox.runtime import open_cell
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.sandbox.watch import Watch
@@ -39,23 +40,39 @@ class Tenant:
         self._decoder = Decoder()
         self._console: Console | None = None
         self._reading = False
-        self._ended = False
+        self._ended = self._is_new = False
         self._messages = self._bytes = 0
         self.first_item = first_item
         #: The settings in force, which a module's later tests can change.
         self.settings = spec.settings
 
-    def fork(self, shared: bool = False) -> Link | None:
-        """Returns None in pytest, and the way back to pytest in the jail."""
-        run = self._run
-        run.prepare()
-        self.streams = streams = Streams(run.config, run.colours)
-        self._owned.callback(streams.close)
+    def _connect(self) -> tuple[Streams, _socket.socket]:
+        self.streams = Streams(self._run.config, self._run.colours)
+        self._owned.callback(self.streams.close)
         # Both ends stay open here, so the channel never hangs up: only the watch says that a jail has ended.
         self._connection, inner = _socket.socketpair()
         self._owned.callback(self._connection.close)
         self._owned.callback(inner.close)
         self._connection.setblocking(False)
+        return self.streams, inner
+
+    def invite(self, server: ForkServer, cwd: str, pipes: dict[int, int], channel: int, note: bytes) -> None:
+        """Have a copy of pytest fork. It expects each pipe, by index, and the channel at these numbers."""
+        streams, inner = self._connect()
+        fds = {number: streams.write_ends[index] for number, index in pipes.items()}
+        fds[channel] = inner.fileno()
+        self._process = server.invite(self.cell, cwd, fds, note)
+        self._is_new = True
+
+    def admit(self) -> None:
+        self.cell.admit(self._process)
+
+    def fork(self, shared: bool = False) -> Link | None:
+        """Returns None in pytest, and the way back to pytest in the jail."""
+        run = self._run
+        run.prepare()
+        streams, inner = self._connect()
+        streams.take_over_capture()
         keep = frozenset((inner.fileno(), *run.files.descriptors()))
         run.files.flush()
         run.files.note_offsets()
@@ -64,7 +81,7 @@ class Tenant:
         inherited = Inherited()
         environment, current_test = run.environment(self.cell), os.environ.get(CURRENT_TEST)
         self.watch = Watch(self.cell)
-        process = self.cell.fork(env=environment, cwd=_working_directory(), fds=streams.fds, keep=keep)
+        process = self.cell.fork(env=environment, cwd=working_directory(), fds=streams.fds, keep=keep)
         if process is None:
             if current_test:
                 os.environ[CURRENT_TEST] = current_test
@@ -77,8 +94,9 @@ class Tenant:
         return None
 
     def begin(self, command: list[object]) -> None:
-        """Give a module's jail its next piece of work, under a new watch."""
-        self.watch = Watch(self.cell)
+        """Give a waiting jail its next piece of work, under a new watch."""
+        self.watch = Watch(self.cell, first=self._is_new)
+        self._is_new = False
         self._messages = self._bytes = 0
         self._reading = False
         quiet = not (self._console or self.streams.has_captured())
@@ -215,7 +233,7 @@ def flush_terminal() -> None:
             continue
 
 
-def _working_directory() -> str:
+def working_directory() -> str:
     try:
         return os.getcwd()
     except FileNotFoundError:

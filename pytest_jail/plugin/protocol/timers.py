@@ -29,9 +29,9 @@ class Timers:
         if self.timeout:
             self._hook.pytest_timeout_cancel_timer(item=self.timeout["item"])
 
-    def start(self, stderr: int | None = None) -> None:
+    def start(self) -> None:
         if self._fault_seconds > 0:
-            file = internals.fault_descriptor(self._config) if stderr is None else stderr
+            file = internals.fault_descriptor(self._config)
             faulthandler.dump_traceback_later(self._fault_seconds, file=file or 2, exit=self._fault_exits)
         if self.timeout:
             self._hook.pytest_timeout_set_timer(**self.timeout)

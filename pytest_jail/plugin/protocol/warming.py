@@ -14,6 +14,12 @@ _MODULES = ("difflib", "_pytest._io.pprint", "pygments.lexers.python", "pygments
 class Warmer:
     def __init__(self) -> None:
         self._files: set[os.PathLike[str]] = set()
+        self._has_warmed = False
+
+    def has_warmed(self) -> bool:
+        """Whether there has been work since the last call, which an older copy of pytest lacks."""
+        answer, self._has_warmed = self._has_warmed, False
+        return answer
 
     def after_failure(self, item: pytest.Item) -> None:
         """One failure suggests more. This is for speed alone, so its own errors do not matter."""
@@ -21,6 +27,7 @@ class Warmer:
             return
         is_first = not self._files
         self._files.add(item.path)
+        self._has_warmed = True
         with contextlib.suppress(Exception):
             if isinstance(item, pytest.Function):
                 inspect.findsource(item.function.__code__)

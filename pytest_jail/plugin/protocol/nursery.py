@@ -1,0 +1,224 @@
+"""Forking tests ahead of their turn, from a copy of pytest that stands still.
+
+After each fork, the forking process pays a page fault for every page that it writes to. A copy that only
+forks writes to none, and it can make the next test's process on another core while this test runs.
+
+That is sound only while nothing that a test could see changes in pytest. So the copy serves a stretch of
+tests with the same settings and wide fixtures, and only if no thread, shared file or unknown hook could
+make a difference. Anything else ends it, and the test is forked from pytest itself.
+"""
+
+import _socket
+import os
+import random
+import threading
+from collections import deque
+from contextlib import closing
+from typing import NoReturn
+
+import pluggy
+import pytest
+
+from pytest_jail.errors import JailError
+from pytest_jail.plugin import internals
+from pytest_jail.plugin.protocol import sharing
+from pytest_jail.plugin.protocol.inherited import Inherited
+from pytest_jail.plugin.protocol.inside import Inside
+from pytest_jail.plugin.protocol.link import Link
+from pytest_jail.plugin.protocol.roles import package_of
+from pytest_jail.plugin.protocol.run import Run
+from pytest_jail.plugin.protocol.tenant import Tenant, flush_terminal, working_directory
+from pytest_jail.plugin.selection import settings_for
+from pytest_jail.plugin.streams import Streams
+from pytest_jail.sandbox.fork_server import ForkServer, Replica
+
+__tracebackhide__ = True
+
+#: A shorter stretch does not pay for the copy.
+_SHORTEST_STRETCH = 4
+_AHEAD = 2
+_EXCLUDING_OPTIONS = ("usepdb", "trace", "setupshow", "setuponly", "reruns")
+#: The hooks that pytest calls outside between one test's fork and the next.
+_PER_TEST_HOOKS = (
+    *("pytest_runtestloop", "pytest_runtest_protocol", "pytest_runtest_logstart", "pytest_runtest_setup"),
+    *("pytest_runtest_makereport", "pytest_runtest_logreport", "pytest_report_teststatus"),
+    *("pytest_exception_interact", "pytest_runtest_teardown", "pytest_runtest_logfinish"),
+    *("pytest_warning_recorded", "pytest_report_from_serializable", "pytest_report_to_serializable"),
+    *("pytest_jail_started", "pytest_jail_finished"),
+)
+#: In those hooks, these packages keep nothing that a later test can see.
+_STATELESS = {
+    *("_pytest", "pytest_jail", "xdist", "__channelexec__", "_hypothesis_pytestplugin", "anyio"),
+    *("pytest_asyncio", "pytest_cov", "pytest_forked", "pytest_html", "pytest_randomly", "pytest_subtests"),
+    *("pytest_rerunfailures", "pytest_timeout"),
+}
+#: Collectors whose ``setup`` and ``teardown`` do nothing.
+_PLAIN_COLLECTORS = frozenset(("Session", "Dir", "Module", "Class", "UnitTestCase", "DoctestModule"))
+
+
+def _is_stateless(method: pluggy.HookImpl) -> bool:
+    """Any other plugin or conftest file can say so of itself."""
+    return (
+        package_of(method.function) in _STATELESS
+        or getattr(method.plugin, "pytest_jail_stateless", False) is True
+    )
+
+
+def _is_decided_outside(item: pytest.Item) -> bool:
+    """Whether the item is skipped, or has a condition that must be evaluated in pytest's own surroundings."""
+    marks = [mark for mark in item.iter_markers() if mark.name in ("skip", "skipif", "xfail")]
+    for mark in marks:
+        conditions = [mark.kwargs["condition"]] if "condition" in mark.kwargs else mark.args
+        if mark.name == "skip" or any(type(it) not in (bool, int, type(None)) for it in conditions):
+            return True
+        if mark.name == "skipif" and (not conditions or any(conditions)):
+            return True
+    return False
+
+
+def _special_parents(item: pytest.Item) -> list[object]:
+    kinds = ((node, type(node)) for node in item.listchain()[:-1])
+    return [
+        node
+        for node, kind in kinds
+        if kind.__name__ not in _PLAIN_COLLECTORS or package_of(kind) != "_pytest"
+    ]
+
+
+class Nursery:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        #: The test that was last forked from pytest itself, unless something has changed since.
+        self._model: pytest.Item | None = None
+        self._server: ForkServer | None = None
+        self._spares: deque[Tenant] = deque()
+        self._expected: pytest.Item | None = None
+        self._serving: pytest.Item | None = None
+
+    def follow(self, item: pytest.Item) -> None:
+        """This test has been forked from pytest itself, so those like it may come from a copy."""
+        self.close()
+        self._model = item
+
+    def close(self) -> None:
+        """Something that a test could see has changed, or is about to."""
+        server = self._server
+        self._server = self._model = self._expected = self._serving = None
+        while self._spares:
+            self._spares.pop().close()
+        if server:
+            server.close()
+
+    def before(self, item: pytest.Item) -> None:
+        """Between two tests: start the copy or end it, as the next one needs."""
+        if self._run.warmer.has_warmed():
+            self.close()
+        if self._model is None:
+            return
+        if item is not self._expected and not self._is_like_model(item):
+            self.close()
+            return
+        if self._server is None and self._is_worthwhile(item) and self._is_sound(item.config):
+            self._start(item)
+        self._serving = item if self._server else None
+
+    def take(self, item: pytest.Item) -> Tenant | None:
+        """A fresh jail with a fork in it that waits to be told its test."""
+        if self._serving is not item or self._run.view.spec(self._spec.settings) is not self._spec:
+            return None
+        self._serving = None
+        if hasattr(item, "execution_count"):  # pytest-rerunfailures counts attempts where the test can see
+            return None
+        if _is_decided_outside(item):
+            return None
+        try:
+            if not self._spares:
+                self._add_spare()
+            self._spares[0].admit()
+        except JailError:  # forking in the usual way will report it, if it lasts
+            self.close()
+            return None
+        return self._spares.popleft()
+
+    def needs_nothing_outside(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        """Whether the setup and teardown hooks would only undo each other outside, amid the test's siblings.
+
+        An xfail mark is evaluated there, in case the test is killed.
+        """
+        amid = nextitem is not None and nextitem.parent is item.parent and internals.is_set_up(item.parent)
+        return amid and "live" not in self._run.log_handlers and not item.get_closest_marker("xfail")
+
+    def work_ahead(self, nextitem: pytest.Item | None) -> None:
+        """While a test runs, have forks made for the next ones."""
+        if not (self._server and nextitem and self._is_like_model(nextitem)):
+            return
+        self._expected = nextitem
+        try:
+            while len(self._spares) < _AHEAD:
+                self._add_spare()
+        except JailError:
+            self.close()
+
+    def _is_like_model(self, item: pytest.Item) -> bool:
+        model = self._model
+        assert model is not None
+        settings = settings_for(item)
+        if settings is None or settings != settings_for(model) or settings.scope == "module":
+            return False
+        if item.parent is not model.parent and _special_parents(item) != _special_parents(model):
+            return False
+        fixtures = internals.wide_fixtures(item, sharing.outside_scopes(settings))
+        return all(internals.is_ready(item, it) for it in fixtures) and self._run.position(item) is not None
+
+    def _is_worthwhile(self, item: pytest.Item) -> bool:
+        first = self._run.position(item) or 0
+        stretch = item.session.items[first : first + _SHORTEST_STRETCH]
+        return len(stretch) == _SHORTEST_STRETCH and all(map(self._is_like_model, stretch))
+
+    def _is_sound(self, config: pytest.Config) -> bool:
+        if threading.active_count() > 1 or self._run.files.descriptors():
+            return False
+        if any(config.getoption(name, False) for name in _EXCLUDING_OPTIONS):
+            return False
+        hooks = (getattr(config.hook, name) for name in _PER_TEST_HOOKS)
+        return all(_is_stateless(it) for hook in hooks for it in hook.get_hookimpls())
+
+    def _start(self, item: pytest.Item) -> None:
+        run, settings = self._run, settings_for(item)
+        assert settings is not None
+        flush_terminal()
+        self._spec, self._cwd = run.view.spec(settings), working_directory()
+        # The forks know these descriptors by number. Each is given pipes and a channel of its own there.
+        with (
+            closing(Streams(run.config, run.colours)) as streams,
+            closing(_socket.socket(_socket.AF_UNIX)) as inner,
+        ):
+            inner.setblocking(True)
+            inherited = Inherited()
+            server = Replica.fork()
+            if isinstance(server, Replica):
+                try:
+                    inherited.restore_inside()
+                    self._serve(server, item, streams, Link(inner, streams.write_ends, True))
+                finally:
+                    os._exit(1)
+            self._server, self._channel = server, inner.fileno()
+            self._pipes = {target: streams.write_ends.index(end) for target, end in streams.fds.items()}
+
+    def _serve(self, replica: Replica, item: pytest.Item, streams: Streams, link: Link) -> NoReturn:
+        inside = Inside(self._run, link, streams, item)
+        inside.rehearse()
+        seed = replica.serve(self._run.last_environment, self._spec)
+        link.adopt()
+        random.seed(seed)
+        inside.serve(None, None, True)
+
+    def _add_spare(self) -> None:
+        assert self._server
+        tenant = Tenant(self._run, self._spec)
+        try:
+            tenant.invite(self._server, self._cwd, self._pipes, self._channel, random.randbytes(16))
+        except BaseException:
+            tenant.close()
+            raise
+        self._spares.append(tenant)
