@@ -12,6 +12,14 @@ from pytest_jail.values import CAPABILITIES
 
 _CGROUPS = "/sys/fs/cgroup"
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
+#: A mount on or below one of these hides nothing.
+_MEANT_FOR_MOUNTS = (
+    "/proc/sys/fs/binfmt_misc",
+    "/proc/fs/nfsd",
+    "/sys/fs/",
+    "/sys/kernel/",
+    "/sys/firmware/efi/",
+)
 _V2_CONTROLLERS = {"cpu", "io", "memory", "pids"}
 _PRIVILEGED = "start the container with `--privileged` (Kubernetes, GitLab's runner: `privileged: true`)"
 _UNCONFINED = (
@@ -89,10 +97,10 @@ def _refusal(operation: str) -> tuple[str, str] | None:
             return f"{name} is 0, so only root may create user namespaces", _set_sysctl(name, 1)
         if "/" not in points:
             return "this process is in a chroot", "enter that tree with `systemd-nspawn` or `bwrap`"
-    if "proc" in operation:
-        covered = [it for it in points if it.startswith("/proc/") and "binfmt_misc" not in it]
+    if top := {"mount proc": "/proc", "mount sysfs": "/sys"}.get(operation):
+        covered = [it for it in points if it.startswith(f"{top}/") and not it.startswith(_MEANT_FOR_MOUNTS)]
         if covered:
-            cause = f"{covered[0]} is masked, so the kernel refuses a fresh /proc that would uncover it"
+            cause = f"{covered[0]} is masked, so the kernel refuses a fresh {top} that would uncover it"
             return cause, _UNCONFINED
     profile = _read("/proc/self/attr/apparmor/current")
     if "mount" in operation and profile.endswith("(enforce)") and _in_container():

@@ -108,18 +108,15 @@ def test_limited(number):
     assert 1 <= output.count("Fix: run as root") <= 3, output
 
 
-def mask_proc():
-    mount("/dev/null", "/proc/keys", flags=MS_BIND)
-
-
 @ordinary
 @pytest.mark.parametrize(
     ("prepare", "cause"),
     [
         (lambda: filters.load(compile_filter(None, ())), "the container's seccomp profile forbids"),
-        (mask_proc, "/proc/keys is masked"),
+        (lambda: mount("/dev/null", "/proc/keys", flags=MS_BIND), "/proc/keys is masked"),
+        (lambda: mount("tmpfs", "/sys/firmware", "tmpfs"), "/sys/firmware is masked"),
     ],
-    ids=["seccomp", "masked proc"],
+    ids=["seccomp", "masked proc", "masked sys"],
 )
 def test_unprivileged_container(user, prepare, cause):
     done = user.run([*DOCTOR, "--json"], prepare=prepare, env=quiet_environment(container="docker"))
