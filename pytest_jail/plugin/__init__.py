@@ -13,7 +13,7 @@ import pytest
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     # pytest rewrites a plugin's whole package, and compiles it anew in each run that cannot cache the result.
-    getattr(pluginmanager.rewrite_hook, "_must_rewrite", set()).discard("pytest_jail")
+    getattr(pluginmanager.rewrite_hook, "_must_rewrite", set()).difference_update(("pytest_jail", __name__))
     from pytest_jail.plugin import hookspecs
 
     pluginmanager.add_hookspecs(hookspecs)

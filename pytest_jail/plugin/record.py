@@ -31,7 +31,10 @@ def attach(item: pytest.Item, report: pytest.TestReport, outcome: Outcome, cell:
     """
     if _KEY not in item.config.stash:
         item.config.stash[_KEY] = Recorder(item.config)
-    failure = report.longreprtext if report.failed else None
+    failure = None
+    if report.failed:
+        # Rendering a traceback is slow, and only being throttled makes the text matter.
+        failure = report.longreprtext if outcome.verdict is Verdict.THROTTLED else "failed"
     report.jail = item.config.stash[_KEY].record(item.nodeid, outcome, failure, cell)  # type: ignore[attr-defined]
 
 

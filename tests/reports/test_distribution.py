@@ -1,6 +1,8 @@
 """Per-test jails in xdist's workers, here and at the other end of a socket."""
 
 import contextlib
+import json
+import os
 import signal
 import subprocess
 import sys
@@ -18,6 +20,12 @@ listener = socketserver.bind_and_listen(("127.0.0.1", 0), socketserver.execmodel
 print(listener.getsockname()[1], flush=True)
 socketserver.startserver(listener, loop=True)
 """
+
+
+def family_with_sleep(pid):
+    with contextlib.suppress(psutil.Error):
+        children = psutil.Process(pid).children(recursive=True)
+        return any(child.name() == "sleep" for child in children) and children
 
 
 @pytest.fixture
@@ -78,14 +86,25 @@ def test_jails_end_with_a_killed_controller(project, caller, mode):
     project.write(test_it="import subprocess\ndef test_it(): subprocess.run(['sleep', '120'])")
     argv = command(mode, "-n1", plugins=["xdist.plugin"])
     caller.own(project.path)
-
-    def family():
-        with contextlib.suppress(psutil.Error):
-            children = psutil.Process(controller.pid).children(recursive=True)
-            return any(child.name() == "sleep" for child in children) and children
-
     with caller.popen(argv, cwd=project.path, env=environment(), stdout=subprocess.DEVNULL) as controller:
-        processes = wait_until(family)
+        processes = wait_until(lambda: family_with_sleep(controller.pid))
         controller.send_signal(signal.SIGKILL)
     assert processes
     assert wait_until(lambda: not any(map(is_alive, processes)))
+
+
+@pytest.mark.parametrize("mode", ["--jail", "--jail -n1", "--jail-scope=worker"])
+def test_ctrl_c_leaves_a_report_and_no_jail(project, caller, mode):
+    project.write(
+        test_it="import subprocess\ndef test_first(): pass\ndef test_it(): subprocess.run(['sleep', '120'])"
+    )
+    argv = command(*mode.split(), "-v", "--jail-report=jail.json", plugins=["xdist.plugin"])
+    options = {"env": environment(), "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with caller.popen(argv, cwd=caller.own(project.path), **options) as run:
+        assert any("PASSED" in line for line in run.stdout)
+        processes = wait_until(lambda: family_with_sleep(run.pid))
+        os.killpg(run.pid, signal.SIGINT)
+        assert "INTERNALERROR" not in run.stdout.read()
+    assert run.returncode == pytest.ExitCode.INTERRUPTED
+    assert wait_until(lambda: not any(map(is_alive, processes)))
+    assert json.loads((project.path / "jail.json").read_text())["tests"][0]["outcome"] == "passed"

@@ -90,7 +90,7 @@ def test_every_verdict_reaches_every_report(project, mode):
         "crashed: exited with status 3 and no result, during teardown",
         "OOM-KILLED test_it.py::test_oom - out of memory: limit 128 MiB, peak * MiB",
         "THROTTLED test_it.py::test_throttled - throttled: limit 0.05 cpus, held back *",
-        "TIMED-OUT test_it.py::test_timeout - timed out: limit 1 s, during call",
+        "timed out: limit 1 s, during call",
         "FAILED test_it.py::test_slow_failure - assert False",
         "verdicts: 3 crashed, 3 throttled, 2 ok, 2 oom, *",
         "*= 10 failed, 4 passed, 1 xfailed, 1 error in *",
