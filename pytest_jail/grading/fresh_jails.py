@@ -11,7 +11,7 @@ from pytest_jail.remote.connection import Connection
 from pytest_jail.remote.errors import Misbehaved, traceback_in_jail
 from pytest_jail.remote.importer import Importer
 from pytest_jail.remote.proxies import is_remote
-from pytest_jail.remote.session import Session
+from pytest_jail.remote.session import Commit, Session
 from pytest_jail.sandbox.runtime import open_cell
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.text import printable
@@ -32,6 +32,8 @@ class FreshJails:
         self.spec = spec
         self._importer = Importer(self.remote)
         self._importer.install()
+        #: False once collection reaches files of which some tests' jails must learn nothing.
+        self.keeps_compiled = True
         self._nodeid = ""
         #: Why the current phase must fail, and the verdict that its report will carry.
         self._problem: Exception | None = None
@@ -50,8 +52,8 @@ class FreshJails:
     def judged(self, item: pytest.Item, report: pytest.TestReport, outcome: Outcome) -> None:
         """Called with the report that carries a verdict."""
 
-    def reset(self) -> None:
-        self.remote.reset()
+    def reset(self, to: Commit | None = None) -> None:
+        self.remote.reset(to)
 
     def close(self) -> None:
         self._importer.remove()
@@ -89,6 +91,8 @@ class FreshJails:
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self) -> _Wrapper[pytest.CollectReport]:
         report = yield
+        if report.passed and self.keeps_compiled:
+            self.remote.keep_compiled()
         failure = self.remote.failure
         if failure is not None:
             report.outcome, report.result = "failed", []

@@ -36,20 +36,20 @@ class Grader:
         self.remarks: list[str] = []
         reference = self._sitting(assignment.reference)
         try:
-            reference.run([assignment.target], None)
+            reference.run(None)
         except RunnerError as error:
             raise SettingError(f"pytest cannot run the tests: {error}") from None
         self._conduct.learning = False
         self.questions = self._passed_by(reference)
         self._needed = sorted(reference.imported)
 
-        # Files with only hidden tests get a session of their own, so that shown tests' jails learn nothing.
-        shown = {it.file for it in self.questions if not it.hidden}
+        # Files with only hidden tests form a group of their own, of which shown tests' jails learn nothing.
+        shown = self._shown = {it.file for it in self.questions if not it.hidden}
         mixed = shown & {it.file for it in self.questions if it.hidden}
         self._groups = [
             group
             for in_shown_file in (True, False)
-            if (group := [it for it in self.questions if (it.file in shown) is in_shown_file])
+            if (group := [it.nodeid for it in self.questions if (it.file in shown) is in_shown_file])
         ]
         leaky = sorted(mixed if assignment.same_process else mixed & reference.disclosing)
         self._discreet = bool(leaky)
@@ -105,16 +105,13 @@ class Grader:
             return self.unreadable(str(error))
         sitting = self._sitting(files)
         notes = [note for name in needed if (note := _obstacle(files, name))]
-        for group in self._groups:
-            try:
-                sitting.run([*dict.fromkeys(it.file for it in group)], [it.nodeid for it in group])
-            except (JailError, RunnerError) as error:
-                return Sheet(trouble=printable(str(error)) or type(error).__name__)
-            open_to_view = not group[0].hidden and not self._discreet
-            for cause, unaware in sitting.unusable.values():
-                told = cause if open_to_view or (unaware and not self._assignment.same_process) else _WITHHELD
-                notes.append(f"Some tests could not start, because importing failed:\n{told}")
-            sitting.unusable.clear()
+        try:
+            sitting.run(self._groups)
+        except (JailError, RunnerError) as error:
+            return Sheet(trouble=printable(str(error)) or type(error).__name__)
+        for file, (cause, unaware) in sitting.unusable.items():
+            told = cause if unaware or (file in self._shown and not self._discreet) else _WITHHELD
+            notes.append(f"Some tests could not start, because importing failed:\n{told}")
         answers = tuple(self._answer(question, sitting) for question in self.questions)
         seconds = round(time.monotonic() - started, 3)
         return Sheet(answers, tuple(dict.fromkeys(notes)), seconds, self._assignment.same_process)

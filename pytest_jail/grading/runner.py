@@ -19,6 +19,7 @@ from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from functools import cache
 from importlib.metadata import entry_points
+from itertools import zip_longest
 from typing import Any
 
 import pytest
@@ -40,6 +41,8 @@ _OPTIONS = (
     "--tb=native --color=no --no-header --no-summary --quiet"
 )
 _TEXT_LIMIT = 4000
+#: Lists of node ids. Every fixture is torn down between one list and the next.
+Groups = Sequence[Sequence[str]]
 
 
 class RunnerError(Exception):
@@ -86,12 +89,13 @@ def _worth(item: pytest.Item) -> tuple[str, float, bool]:
 
 
 class _Narrator:
-    def __init__(self, root: str, wanted: Sequence[str] | None, emit: Callable[..., object]) -> None:
+    def __init__(self, root: str, wanted: Groups | None, emit: Callable[..., object]) -> None:
         self._root = root
         self._wanted = wanted
         self._emit = emit
         self._causes: dict[str, str] = {}
         self._outcome = self._place = self._cause = self._output = ""
+        self._groups: list[list[pytest.Item]] = []
         self.conftest_failed = False
 
     @pytest.hookimpl(wrapper=True)
@@ -126,8 +130,16 @@ class _Narrator:
             # Hidden tests go last, so that what their fixtures send in is never repeated for a shown one.
             worths = sorted(map(_worth, by_id.values()), key=lambda it: it[2])
             self._emit("collected", worths)
-            wanted = [nodeid for nodeid, *_ in worths]
-        items[:] = [by_id[nodeid] for nodeid in wanted if nodeid in by_id]
+            wanted = [[nodeid for nodeid, *_ in worths]]
+        self._groups = [[by_id[nodeid] for nodeid in group if nodeid in by_id] for group in wanted]
+        items[:] = [item for group in self._groups for item in group]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self) -> bool:
+        for group in self._groups:
+            for item, following in zip_longest(group, group[1:]):
+                item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+        return True
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._outcome = self._place = self._cause = self._output = ""
@@ -166,7 +178,7 @@ class _Narrator:
 def run_tests(
     root: str,
     files: Collection[str],
-    wanted: Sequence[str] | None,
+    wanted: Groups | None,
     emit: Callable[..., object],
     plugins: Sequence[object] = (),
 ) -> None:

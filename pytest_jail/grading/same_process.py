@@ -20,7 +20,7 @@ class _TestServer(server.Server):
 def _test(root: str, files: list[str], wanted: list[str] | None, emit: Callable[..., object]) -> str:
     sys.path[0] = root
     try:
-        runner.run_tests(root, files, wanted, emit)
+        runner.run_tests(root, files, None if wanted is None else [wanted], emit)
     except runner.RunnerError as error:
         return str(error)
     return ""

@@ -11,12 +11,12 @@ import pytest
 from pytest_jail.errors import JailError, Killed, SettingError, TimedOut
 from pytest_jail.grading.assignment import CONFIGURATION, Assignment, is_test_file
 from pytest_jail.grading.fresh_jails import ALLOWANCE, FreshJails
-from pytest_jail.grading.runner import RunnerError, run_tests, shorten
+from pytest_jail.grading.runner import Groups, RunnerError, run_tests, shorten
 from pytest_jail.remote.conduct import Conduct
 from pytest_jail.remote.connection import Connection
 from pytest_jail.remote.errors import CannotCross, Misbehaved
 from pytest_jail.remote.files import Files
-from pytest_jail.remote.session import FOLDER, Session
+from pytest_jail.remote.session import FOLDER, Commit, Session
 from pytest_jail.sandbox.runtime import open_cell
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import parse_settings
@@ -58,16 +58,24 @@ class Sitting:
         self.spent = 0.0
         self._session: Session | None = None
         self._running = ""
+        self._group = [""]
 
-    def run(self, files: Sequence[str], wanted: Sequence[str] | None) -> None:
-        """Raises JailError or RunnerError for a failure of ours."""
+    def run(self, groups: Groups | None) -> None:
+        """Run these tests, or all. No jail of the first group is told what a later group's files send in.
+
+        Raises JailError or RunnerError for a failure of ours.
+        """
+        files = [[*dict.fromkeys(it.partition("::")[0] for it in group)] for group in groups or ()]
+        files = files or [[self.assignment.target]]
         if self.assignment.same_process:
-            self._run_inside(files, wanted)
+            for index, group_files in enumerate(files):
+                self._group = group_files
+                self._run_inside(group_files, groups[index] if groups else None)
             return
-        jails = _TimedJails(self)
+        jails = _TimedJails(self, {file for group in files[1:] for file in group})
         self._session = jails.remote
         try:
-            run_tests(self.root, files, wanted, self._hear, [jails])
+            run_tests(self.root, [file for group in files for file in group], groups, self._hear, [jails])
         finally:
             self.imported |= jails.remote.imported
             jails.close()
@@ -84,13 +92,18 @@ class Sitting:
         if event == "collected":
             self.collected = details[0]
         elif event == "unusable":
-            unaware = not self._session.disclosures
-            if len(self.unusable) <= len(self.assignment.tests):
-                self.unusable[str(details[0])] = printable(shorten(str(details[1]))), unaware
+            if self.assignment.same_process:
+                self._spoil(str(details[1]))
+            else:
+                self.unusable[details[0]] = printable(details[1]), not self._session.disclosures
         elif event == "started":
             self._running = str(details[0])
         elif event == "finished" and details[0] == self._running and details[1] in _OUTCOMES:
             self.findings[self._running] = Finding(*(printable(shorten(str(it))) for it in details[1:5]))
+
+    def _spoil(self, cause: str) -> None:
+        """The jail is not believed as to which file failed: that decides whether the cause may be shown."""
+        self.unusable[self._group[0]] = printable(shorten(cause)), False
 
     def _run_inside(self, files: Sequence[str], wanted: Sequence[str] | None) -> None:
         tests = self.assignment.tests
@@ -134,19 +147,22 @@ class Sitting:
             self._hear(event, *details)
             if event == "finished":  # the limits apply to each test
                 if (outcome := judge()) and outcome.verdict.fatal:
+                    if outcome.verdict is Verdict.BROKEN:
+                        session.failure = JailError(outcome.message)
                     self.findings[self._running] = Finding("failed", cause=outcome.message)
                 try:
                     self.check_time()
                 except TimedOut as error:
-                    session.failure = error
-                    raise
+                    session.failure = session.failure or error
+                if session.failure:
+                    raise session.failure
 
         session = self._session = Session(self.assignment.modules, content, connect)
         try:
             if complaint := session.request("test", root, [*files], wanted and [*wanted], hear):
                 if wanted is None:
                     raise RunnerError(printable(str(complaint)))
-                self.unusable[""] = printable(shorten(str(complaint))), False
+                self._spoil(str(complaint))
             self._running = ""
         except JailError:
             raise
@@ -158,7 +174,7 @@ class Sitting:
                 judge()
                 self.findings[self._running] = Finding("failed", cause=cause)
             else:
-                self.unusable[""] = cause or "the tests were cut short", isinstance(error, Killed)
+                self._spoil(cause or "the tests were cut short")
         finally:
             session.close()
 
@@ -168,10 +184,29 @@ def _holds_tests(path: str) -> bool:
 
 
 class _TimedJails(FreshJails):
-    def __init__(self, sitting: Sitting) -> None:
+    def __init__(self, sitting: Sitting, apart: set[str]) -> None:
         super().__init__(sitting.assignment.modules, sitting.files, sitting.spec, sitting.conduct)
         self._sitting = sitting
         self.broken: JailError | None = None
+        #: The files that are collected last, and what a jail repeats before and after they are.
+        self._apart = apart
+        self._without: Commit | None = None
+        self._with: Commit | None = None
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        if collector.nodeid in self._apart:
+            self._without = self._without or self.remote.committed
+            self.keeps_compiled = False
+
+    def pytest_collection_finish(self) -> None:
+        if self._without:
+            self._with = self.remote.committed
+            self.reset(self._without)
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        if self._with and nodeid.partition("::")[0] in self._apart:
+            self.reset(self._with)
+            self._with = None
 
     def spec_for(self, item: pytest.Item) -> Spec:
         spec = self._sitting.spec
@@ -187,12 +222,12 @@ class _TimedJails(FreshJails):
         self._sitting.check_time()
         return super().connect()
 
-    def reset(self) -> None:
+    def reset(self, to: Commit | None = None) -> None:
         if isinstance(self.remote.failure, JailError):
             self.broken = self.broken or self.remote.failure
         if self.remote.connection is not None:
             self._sitting.spent += self.remote.connection.take_charge()
-        super().reset()
+        super().reset(to)
 
     def judged(self, item: pytest.Item, report: pytest.TestReport, outcome: Outcome) -> None:
         self._sitting.outcomes[item.nodeid] = outcome
@@ -202,18 +237,22 @@ class _TimedJails(FreshJails):
     @pytest.hookimpl(wrapper=True, specname="pytest_make_collect_report")
     def pytest_note_disclosures(self, collector: pytest.Collector) -> Generator[None, object, object]:
         before = self.remote.disclosures
-        report = yield from self._bounded(self.spec)
+        report = yield from self._bounded()
         if self.remote.disclosures != before:
             self._sitting.disclosing.add(collector.nodeid.partition("::")[0])
         return report
 
     @pytest.hookimpl(wrapper=True, trylast=True, specname="pytest_runtest_call")
     def pytest_bound_the_test(self) -> Generator[None, object, object]:
-        return (yield from self._bounded(self.spec))
+        return (yield from self._bounded())
 
-    def _bounded(self, spec: Spec) -> Generator[None, object, object]:
+    @pytest.hookimpl(wrapper=True, trylast=True, specname="pytest_runtest_setup")
+    def pytest_bound_its_fixtures(self) -> Generator[None, object, object]:
+        return (yield from self._bounded())
+
+    def _bounded(self) -> Generator[None, object, object]:
         """A value can keep the test itself busy: ``while steps(n) > 0`` needs no more calls to go on."""
-        seconds = spec.settings.timeout
+        seconds = None if self._sitting.conduct.learning else self.spec.settings.timeout
         if seconds is None or threading.current_thread() is not threading.main_thread():
             return (yield)
 

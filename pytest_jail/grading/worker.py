@@ -3,6 +3,7 @@
 Everything comes from the controller over a channel, so a remote worker needs none of its files.
 """
 
+import gc
 import os
 import queue
 import resource
@@ -55,6 +56,7 @@ class _Desk:
 
     def _prepare(self) -> Grader:
         grader = Grader(self._assignment)
+        gc.freeze()
         # Only now, so that the processes which start jails do not inherit the limit.
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         if soft == resource.RLIM_INFINITY:

@@ -211,7 +211,10 @@ class Connection:
         self._received += len(message)
         if self._allowance is not None and self._received > self._allowance:
             raise Misbehaved(f"the untrusted module sent more than {self._allowance >> 20} MiB in one test")
-        self._watching().drain()
+        watch = self._watching()
+        watch.drain()
+        if watch.fired:
+            self._die()
         return message
 
     def _read_rest(self, first: bytes) -> bytearray:

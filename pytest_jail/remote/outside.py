@@ -29,7 +29,7 @@ _set = object.__setattr__
 
 class Saved(NamedTuple):
     objects: dict[int, Any]
-    lent: int
+    lent: list[tuple[Any, str]]
     links: list[Any]
     ended: list[int]
     released: list[int]
@@ -54,12 +54,12 @@ class OutsideCodec(codec.Codec):
 
     def save(self) -> Saved:
         links = self.shared
-        return Saved(dict(self._objects), len(self.lent), links.save(), [*links.ended], [*self._released])
+        return Saved(dict(self._objects), [*self.lent], links.save(), [*links.ended], [*self._released])
 
     def restore(self, saved: Saved) -> None:
         self._objects, self._released, self._classes = dict(saved.objects), [*saved.released], 0
-        while len(self.lent) > saved.lent:
-            del self._numbers[id(self.lent.pop()[0])]
+        self.lent = [*saved.lent]
+        self._numbers = {id(value): number for number, (value, _) in enumerate(self.lent)}
         self.busy = True  # refilling a set hashes proxies, and there is no jail to ask
         try:
             self.shared.restore(saved.links)
@@ -141,6 +141,8 @@ class OutsideCodec(codec.Codec):
 
     def _encode_callers(self, value: Any, depth: int) -> list[Any]:
         """Something of the caller's that is no plain value."""
+        if isinstance(value, AssertionError):  # whose message holds the expected value
+            return self._lend(value, "error", depth, type(value))
         if isinstance(value, BaseException):
             try:
                 return self._lend(value, "error", depth, type(value), *value.args)
@@ -262,7 +264,7 @@ class OutsideCodec(codec.Codec):
             for name, value in attributes:
                 if name[:1] != "_" and (not hasattr(cls, name) or (name == "name" and type(value) is str)):
                     _set(error, name, value)
-        if isinstance(cause, Exception) and isinstance(type(cause), type):
+        if isinstance(cause, Exception):
             error.__cause__ = cause
         if type(text) is str and text:
             error.__context__ = TracebackInJail("\n" + printable(text[:50_000]))

@@ -276,12 +276,6 @@ def _hash(self: Any) -> Any:
     return self._jail_session.request("special", "__hash__", self)
 
 
-def _leave(self: Any, name: str, error: BaseException | None) -> Any:
-    # An assertion's message holds the expected value.
-    told = AssertionError() if isinstance(error, AssertionError) else error
-    return self._jail_session.request("exit", name, self, told)
-
-
 def _suppresses(self: Any, error: BaseException | None, wish: object) -> bool:
     """A context manager cannot swallow the test's own failure."""
     if not isinstance(error, Exception) or isinstance(error, (AssertionError, *_GONE)):
@@ -290,11 +284,11 @@ def _suppresses(self: Any, error: BaseException | None, wish: object) -> bool:
 
 
 def _exit(self: Any, kind: object, error: BaseException | None, traceback: object) -> bool:
-    return _suppresses(self, error, _leave(self, "__exit__", error))
+    return _suppresses(self, error, self._jail_session.request("exit", "__exit__", self, error))
 
 
 async def _async_exit(self: Any, kind: object, error: BaseException | None, traceback: object) -> bool:
-    return _suppresses(self, error, await _leave(self, "__aexit__", error))
+    return _suppresses(self, error, await self._jail_session.request("exit", "__aexit__", self, error))
 
 
 def _await(self: Any) -> Generator[None, None, Any]:

@@ -9,12 +9,15 @@ import gc
 import importlib
 import inspect
 import io
+import marshal
 import os
 import random
 import sys
 import threading
 import warnings
 from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
+from importlib.util import source_hash
 from typing import Any, NoReturn
 
 from pytest_jail.remote.codec import HEADER
@@ -56,6 +59,7 @@ class Server:
         self._pid = _getpid()
         self._streams = sys.stdout, sys.stderr
         self._imported: set[str] = set()
+        self._compiled: list[bytes] = []
         self._loop: Any = None
         self._tasks: dict[int, Any] = {}
         self.operations: dict[str, Callable[..., Any]] = {
@@ -74,12 +78,14 @@ class Server:
             "exit": _exit_context,
             "await": self._await,
             "cancel": self._cancel,
+            "compiled": self._take_compiled,
             "printer": self._choose_printer,
         }
 
     def run(self) -> NoReturn:
         self._turn.acquire()
         self._start(*self._receive()[1])
+        self._reuse_code(*self._receive()[1])
         while True:
             self._answer(outermost=True)
 
@@ -102,6 +108,28 @@ class Server:
         # A replay must draw the same numbers as the jail that was recorded.
         random.seed(seed)
         self.connect_console()
+
+    def _reuse_code(self, *entries: bytes) -> None:
+        """Each entry is a source file's key, then the code that an earlier jail compiled from it."""
+        known = dict(zip(entries[::2], entries[1::2], strict=True))
+        compile_source: Any = SourceFileLoader.source_to_code
+        folder = os.getcwd() + "/"
+
+        def source_to_code(loader: Any, data: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+            if not (type(data) is bytes and str(path).startswith(folder)):
+                return compile_source(loader, data, path, *args, **kwargs)
+            key = source_hash(data + os.fsencode(path))
+            if key in known:
+                return marshal.loads(known[key])
+            code = compile_source(loader, data, path, *args, **kwargs)
+            self._compiled += key, marshal.dumps(code)
+            return code
+
+        SourceFileLoader.source_to_code = source_to_code  # type: ignore[assignment,method-assign]
+
+    def _take_compiled(self) -> tuple[bytes, ...]:
+        entries, self._compiled = tuple(self._compiled), []
+        return entries
 
     def connect_console(self) -> None:
         sys.stdin = _Input(self._ask)

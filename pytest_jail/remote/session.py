@@ -5,13 +5,14 @@ jail and sends all that again first, so the proxies made until then mean the sam
 """
 
 import builtins
+import contextlib
 import os
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Mapping
 from types import BuiltinFunctionType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from pytest_jail.errors import JailError, Killed
 from pytest_jail.remote import codec
@@ -20,7 +21,7 @@ from pytest_jail.remote.connection import Connection
 from pytest_jail.remote.errors import CannotCross, Misbehaved
 from pytest_jail.remote.importer import RemoteModule
 from pytest_jail.remote.mirrors import is_standard
-from pytest_jail.remote.outside import OutsideCodec
+from pytest_jail.remote.outside import OutsideCodec, Saved
 from pytest_jail.remote.plain import CODES
 from pytest_jail.text import printable
 from pytest_jail.verdicts import Outcome
@@ -28,7 +29,14 @@ from pytest_jail.verdicts import Outcome
 __tracebackhide__ = True
 #: Where the module's files are in the jail, and its working directory.
 FOLDER = "/tmp/submission"
+_MOST_COMPILED = 16 << 20
 _ANSWERS = ("return", "raise", "refuse")
+
+
+class Commit(NamedTuple):
+    log: tuple[tuple[bytes, str], ...]
+    print_patched: bool
+    codec: Saved
 
 
 class Session:
@@ -54,13 +62,15 @@ class Session:
         seed = int.from_bytes(os.urandom(7), "little")
         listed = [part for entry in files.items() for part in entry]
         self._start = codec.frame(["start", None, folder, seed, [~CODES[tuple], None, [*names]], *listed])
+        #: Bytes that mean nothing out here. See ``keep_compiled``.
+        self._compiled: list[bytes] = []
         self._modules: dict[str, RemoteModule] = {}
         self._lock = threading.RLock()
         self._depth = 0
         self._print_patched = False
         #: Each message sent, and the verb that it got back.
         self._log: list[tuple[bytes, str]] | None = [] if replays else None
-        self._committed = (0, False, self.codec.save())
+        self.committed = Commit((), False, self.codec.save())
 
     def module(self, name: str) -> RemoteModule:
         if name.partition(".")[0] not in self.names:
@@ -85,21 +95,28 @@ class Session:
     @property
     def changed(self) -> bool:
         """Whether anything has happened since the last commit."""
-        return self.failure is not None or self.sent > self._committed[0]
+        return self.failure is not None or self.sent > len(self.committed.log)
 
     def commit(self) -> None:
         """Make all that has happened part of every later jail."""
         if self.failure is None and self._log is not None and self.changed:
-            self._committed = (len(self._log), self._print_patched, self.codec.save())
+            self.committed = Commit(tuple(self._log), self._print_patched, self.codec.save())
 
-    def reset(self) -> None:
-        """End the jail, and forget what has happened since the last commit."""
+    def keep_compiled(self) -> None:
+        """Spare later jails the compiling. This one could put into the code whatever it has been told."""
+        if self.connection is not None and self.changed and self.failure is None:
+            with contextlib.suppress(Exception):  # a failure stays in self.failure
+                entries = [it for it in self.request("compiled") if type(it) is bytes]
+                if sum(map(len, self._compiled + entries)) < _MOST_COMPILED and len(entries) < 10_000:
+                    self._compiled += entries
+
+    def reset(self, to: Commit | None = None) -> None:
+        """End the jail, and go back to the last commit, or to another one."""
         with self._lock:
-            if self.changed and self._log is not None:
-                count, self._print_patched, saved = self._committed
-                del self._log[count:]
+            if self._log is not None and (to or self.changed):
+                log, self._print_patched, saved = self.committed = to or self.committed
+                self._log, self.failure = [*log], None
                 self.codec.restore(saved)
-                self.failure = None
             if self.connection is not None:
                 self.connection.close()
                 self.connection = None
@@ -202,7 +219,7 @@ class Session:
 
     def _open(self) -> Connection:
         connection = self.connection = self._connect()
-        connection.send(self._start)
+        connection.send(self._start + codec.frame(["compiled", None, *self._compiled]))
         connection.quiet = True
         for data, verb in self._log or ():
             reply = connection.exchange(data)

@@ -58,6 +58,14 @@ def test_a_callback_can_only_be_called(load):
     assert secret not in seen and "LIAR" not in seen
 
 
+def test_a_callbacks_failed_assertion_does_not_give_the_answer_away(load):
+    def check(guess):
+        assert guess == 7351
+
+    it = load("def spy(check):\n    try: check(0)\n    except AssertionError as error: return repr(error)")
+    assert it.spy(check) == "AssertionError()"
+
+
 def test_stop_iteration_does_not_cut_a_check_short(load):
     it = load("def is_prime(n): raise StopIteration")
     with pytest.raises(RuntimeError, match="raised StopIteration"):
