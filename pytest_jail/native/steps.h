@@ -38,28 +38,26 @@ struct machine {
     struct reply reply;
 };
 
-/* Put `with` in place of every open descriptor, except the reply socket and those in `keep`. */
+/*
+ * Put `with` in place of every open descriptor, except the reply socket and those in `keep`. Listing
+ * /proc/self/fd would cost more than trying each number. Strays far above all others are closed instead.
+ */
 static long blank(long with, const int *keep, long count, long reply_socket)
 {
-    _Alignas(8) char entries[1024];
-    long directory = CALL(openat, AT_FDCWD, "/proc/self/fd", O_RDONLY | O_DIRECTORY), size;
-    if (directory < 0)
-        return directory;
-    while ((size = CALL(getdents64, directory, entries, sizeof entries)) > 0) {
-        for (char *entry = entries; entry < entries + size; entry += *(uint16_t *)(entry + 16)) {
-            long fd = 0, error;
-            const char *digit = entry + 19;
-            for (; *digit >= '0'; digit++)
-                fd = fd * 10 + *digit - '0';
-            int spared = *digit || fd == with || fd == directory || fd == reply_socket;
-            for (long i = 0; i < count; i++)
-                spared |= fd == keep[i];
-            if (!spared && (error = CALL(dup3, with, fd, fd > 2 ? O_CLOEXEC : 0)) < 0)
+    long last = with > reply_socket ? with : reply_socket, fd, error;
+    for (long i = 0; i < count; i++)
+        last = keep[i] > last ? keep[i] : last;
+    for (fd = 0; fd < last + 64; fd++) {
+        int spared = fd == with || fd == reply_socket;
+        for (long i = 0; i < count; i++)
+            spared |= fd == keep[i];
+        if (!spared && CALL(fcntl, fd, F_GETFD) >= 0) {
+            last = fd > last ? fd : last;
+            if ((error = CALL(dup3, with, fd, fd > 2 ? O_CLOEXEC : 0)) < 0)
                 return error;
         }
     }
-    CALL(close, directory);
-    return size;
+    return CALL(close_range, fd, ~0u);
 }
 
 static long take_step(struct step *step, long *registers)

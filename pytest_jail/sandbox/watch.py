@@ -2,8 +2,9 @@
 
 import os
 import select
+import time
 from collections.abc import Callable, Sequence
-from time import monotonic
+from functools import partial
 
 from pytest_jail.errors import JailError
 from pytest_jail.sandbox.cell import Cell
@@ -17,6 +18,8 @@ _TICK_SECONDS = 0.1
 _CHUNK = 1 << 16
 _CORES = os.cpu_count() or 1
 _NOTHING = Counters()
+# Wrapped, because freezegun replaces each module attribute that is the clock itself.
+monotonic = partial(time.monotonic)
 
 
 class Watch:
