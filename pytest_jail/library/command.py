@@ -5,11 +5,11 @@ import signal
 import threading
 from contextlib import ExitStack, suppress
 from subprocess import PIPE, TimeoutExpired
-from time import monotonic
 from typing import IO, Any
 
 from pytest_jail.library.job import Arguments, Job
 from pytest_jail.library.streams import Capture, Codec, Redirection, Streams
+from pytest_jail.sandbox.watch import monotonic
 from pytest_jail.verdicts import Usage, Verdict
 
 _Files = tuple[IO[Any] | None, IO[Any] | None, IO[Any] | None]

@@ -19,6 +19,7 @@ from pytest_jail.library.live import LiveJail
 from pytest_jail.library.results import CommandTimedOut, Completed, Event, Stats
 from pytest_jail.library.streams import Codec, Redirection, Streams
 from pytest_jail.sandbox.spec import Spec
+from pytest_jail.sandbox.watch import monotonic
 from pytest_jail.settings import DEFINITIONS, parse_settings
 from pytest_jail.values import existing_path, suggest
 from pytest_jail.verdicts import Limits, Verdict
@@ -281,10 +282,10 @@ class Jail:
         """The first event of a kind, such as ``"oom"`` or ``"throttled"``. Raises TimeoutError."""
         if kind not in (kinds := [str(verdict) for verdict in Verdict if verdict is not Verdict.OK]):
             raise ValueError(f"{kind!r} is no kind of event; {suggest(kind, kinds)}")
-        began = time.monotonic()
+        began = monotonic()
         while not (found := [event for event in self.events() if event.kind == kind]):
             self._check_open()
-            if timeout is not None and time.monotonic() - began >= timeout:
+            if timeout is not None and monotonic() - began >= timeout:
                 raise TimeoutError(f"no {kind} event in {timeout:g} s")
             time.sleep(_EVENT_POLL_SECONDS)
         return found[0]

@@ -8,14 +8,13 @@ import os
 import signal
 import threading
 from collections.abc import Mapping, Sequence
-from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytest_jail.errors import JailError
 from pytest_jail.library.streams import Streams
 from pytest_jail.sandbox.environment import minimal_environment
 from pytest_jail.sandbox.relay import counted, pump
-from pytest_jail.sandbox.watch import Watch
+from pytest_jail.sandbox.watch import Watch, monotonic
 from pytest_jail.verdicts import Outcome, Verdict
 
 if TYPE_CHECKING:

@@ -12,6 +12,7 @@ from pytest_jail.library.results import Event, Stats
 from pytest_jail.library.streams import Streams
 from pytest_jail.sandbox.runtime import open_cell
 from pytest_jail.sandbox.spec import Spec
+from pytest_jail.sandbox.watch import monotonic
 from pytest_jail.text import format_size
 from pytest_jail.verdicts import Outcome, Verdict
 
@@ -36,7 +37,7 @@ class LiveJail:
         self._clocks = ExitStack()
         self._events = events
         self._noted_kills = self._noted_periods = 0
-        self._opened = time.monotonic()
+        self._opened = monotonic()
 
     def start(self, what: Launch, streams: Streams) -> Job:
         with self._lock:
@@ -132,7 +133,7 @@ class LiveJail:
             counters.memory_bytes,
             counters.peak_memory_bytes,
             counters.cpu_seconds,
-            time.monotonic() - self._opened,
+            monotonic() - self._opened,
             counters.throttled_seconds,
             counters.throttled_periods,
             counters.oom_kills,
