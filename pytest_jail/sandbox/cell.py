@@ -6,6 +6,7 @@ import contextlib
 import errno
 import fcntl
 import os
+from _weakref import ref
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from pytest_jail.verdicts import Limits
 
 _EMPTY = channel.encode(channel.EMPTY)
 _NOTHING_KEPT = Kept()
+_UNUSED = Counters()
 _PLACEHOLDER = NAME.encode()
 
 
@@ -57,6 +59,7 @@ class Cell:
         self._fds: list[int] = []
         self._processes: list[Process] = []
         self._earlier_peak = 0
+        self._readers: list[ref[object]] = []
         self._root: int | None = None
         self._overlays: tuple[Overlay, ...] = ()
         try:
@@ -293,10 +296,9 @@ class Cell:
     def update(self, settings: Settings) -> None:
         """Replace all the adjustable limits with those of ``settings``."""
         with self._lock:
-            self._set_limits(
-                limits_for(settings._replace(mounts=self.settings.mounts), self.cgroups, self.spec.sharers)
-            )
-            self.settings = settings.over(self.settings.fixed())
+            settings = settings.over(self.settings.fixed())
+            self._set_limits(limits_for(self.spec._replace(settings=settings), self.cgroups))
+            self.settings = settings
 
     def _set_limits(self, limits: Limits) -> None:
         self._write_limits(self.limits, limits)
@@ -332,10 +334,23 @@ class Cell:
             return counters._replace(peak_memory_bytes=self._earlier_peak)
         return counters
 
-    def reset_peak(self, peak: int) -> bool:
-        """Start the cgroup's peak afresh, if the kernel can, remembering ``peak`` for ``counters``."""
-        self._earlier_peak = max(self._earlier_peak, peak)
-        return self.cgroups.reset_peak(self.name)
+    def begin_measuring(self, reader: object, *, first: bool) -> tuple[Counters, bool]:
+        """The counters to start from, and whether the cgroup's peak will be that of what follows.
+
+        The peak starts afresh only if the kernel can do that, and no earlier ``reader`` still needs it.
+        """
+        with self._lock:
+            self._readers = [it for it in self._readers if it() is not None]
+            self._readers.append(ref(reader))
+            if first or not self.used:
+                return _UNUSED, True
+            before = self.cgroups.counters(self.name, self.limits)
+            self._earlier_peak = max(self._earlier_peak, before.peak_memory_bytes)
+            return before, len(self._readers) == 1 and self.cgroups.reset_peak(self.name)
+
+    def end_measuring(self, reader: object) -> None:
+        with self._lock:
+            self._readers = [it for it in self._readers if it() is not reader]
 
     def is_disk_full(self) -> bool:
         space = os.fstatvfs(self._layer)

@@ -45,7 +45,7 @@ def claim(path: str, mode: int) -> int:
 def remove_cgroup(path: str) -> None:
     """Kill whatever is in a cgroup or below it, and remove them all."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    while True:
+    while os.path.lexists(path):
         try:
             os.rmdir(path)
             return

@@ -2,7 +2,8 @@
 
 from pytest_jail.sandbox.cgroups.base import Cgroups
 from pytest_jail.sandbox.failures import failure
-from pytest_jail.settings import DEFAULT_OUTPUT, DEFAULT_PIDS, Settings
+from pytest_jail.sandbox.spec import Spec
+from pytest_jail.settings import DEFAULT_OUTPUT, DEFAULT_PIDS
 from pytest_jail.verdicts import Limits
 
 _CONTROLLERS = {"memory": "memory", "cpus": "cpu", "pids": "pids", "cpu_time": "cpuacct", "io": "io"}
@@ -19,8 +20,9 @@ def default_memory(cgroups: Cgroups, sharers: int) -> int:
     return cgroups.memory_ceiling // (2 * sharers) >> 20 << 20
 
 
-def limits_for(settings: Settings, cgroups: Cgroups, sharers: int) -> Limits:
+def limits_for(spec: Spec, cgroups: Cgroups) -> Limits:
     """A limit that was asked for and cannot be enforced is an error. A default one is left to rlimits."""
+    settings, sharers = spec.settings, spec.sharers
     for name, controller in _CONTROLLERS.items():
         if getattr(settings, name) is not None:
             require(cgroups, controller, f"needed for the {name} limit")
@@ -34,7 +36,8 @@ def limits_for(settings: Settings, cgroups: Cgroups, sharers: int) -> Limits:
         settings.output or DEFAULT_OUTPUT,
         settings.io,
     )
-    cgroups.check(asked, writes_to_host=any(mount.writable for mount in settings.mounts or ()))
+    writes_to_root = spec.layout is not None and spec.layout.write_through
+    cgroups.check(asked, writes_to_host=writes_to_root or any(it.writable for it in settings.mounts or ()))
     return asked._replace(
         memory_bytes=settings.memory
         or (default_memory(cgroups, sharers) if "memory" in cgroups.fds else None),

@@ -254,7 +254,8 @@ class Mounts:
         unmapped = ("uid=", "gid=") if self._identity.rootless else ()
         data = ",".join(it for it in special.options if it not in _FLAGS and not it.startswith(unmapped))
         late = flags & MS_RDONLY if node.points else 0
-        self.each.append(_mount(special.type, target, flags & ~late, node.target, special.type, data))
+        name = f"{node.target} with {data}" if data else node.target
+        self.each.append(_mount(special.type, target, flags & ~late, name, special.type, data))
         self.each += self._create(target, None, node.points)
         if late:
             self.sealing.append(_restrict(target, flags, node.target))

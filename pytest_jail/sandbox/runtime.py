@@ -67,7 +67,7 @@ class _Runtime:
             if len(self.resolved) > _MOST_SPECS:
                 self.resolved.clear()
             settings = spec.settings
-            limits = limits_for(settings, self.cgroups_below(spec.cgroup), spec.sharers)
+            limits = limits_for(spec, self.cgroups_below(spec.cgroup))
             shape = settings.fixed()._replace(env=None, pass_env=None, scope=None)
             self.resolved[spec] = (
                 spec._replace(settings=shape, adjustable=spec.adjustable or bool(settings.io)),
@@ -166,7 +166,7 @@ def describe_limits(spec: Spec) -> Limits:
     """The limits that the spec's jails would have here."""
     runtime = _current()
     with runtime.lock:
-        return limits_for(spec.settings, runtime.cgroups_below(spec.cgroup), spec.sharers)
+        return limits_for(spec, runtime.cgroups_below(spec.cgroup))
 
 
 def scratch_directory(*, in_memory: bool = False) -> str:

@@ -17,7 +17,6 @@ from pytest_jail.verdicts import Outcome, Usage, Verdict
 _TICK_SECONDS = 0.1
 _CHUNK = 1 << 16
 _CORES = os.cpu_count() or 1
-_NOTHING = Counters()
 # Wrapped, because freezegun replaces each module attribute that is the clock itself.
 monotonic = partial(time.monotonic)
 
@@ -38,12 +37,8 @@ class Watch:
         self._output = 0
         self._disk_was_full = False
         self._broken = ""
-        self._before = _NOTHING
-        self._peak_is_own = True
+        self._before, self._peak_is_own = cell.begin_measuring(self, first=first)
         self._sampled_memory = 0
-        if cell.used and not first:
-            self._before = cell.cgroups.counters(cell.name, cell.limits)
-            self._peak_is_own = cell.reset_peak(self._before.peak_memory_bytes)
         self._waiter = select.poll()
         self._interest: object = None
         self._holds = 0
@@ -212,6 +207,7 @@ class Watch:
         self.drain()
         self._disk_was_full |= no_space and self.cell.limits.disk_bytes is not None
         now, before = self._counters(), self._before
+        self.cell.end_measuring(self)
         peak = now.peak_memory_bytes
         if not self._peak_is_own and peak <= before.peak_memory_bytes:
             peak = max(before.memory_bytes, self._sampled_memory)

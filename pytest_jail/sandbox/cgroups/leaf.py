@@ -65,7 +65,7 @@ def enable(cgroup: str, controllers: Collection[str]) -> None:
 def put_back(cgroup: str, is_run: Callable[[str], bool]) -> None:
     """Undo ``enable``, if no run is left in the cgroup."""
     leaf = f"{cgroup}/{NAME}"
-    if not os.path.isdir(leaf):
+    if not os.access(leaf, os.W_OK):
         return
     with locked(cgroup):
         if os.path.isdir(leaf) and not any(map(is_run, os.listdir(cgroup))):
