@@ -6,6 +6,8 @@ import time
 
 import pytest
 
+import pytest_jail
+
 
 @pytest.mark.jail
 def test_is_alone():
@@ -14,8 +16,9 @@ def test_is_alone():
 
 
 @pytest.mark.jail(memory="64m")
+@pytest.mark.xfail(raises=pytest_jail.OutOfMemory, strict=True)
 def test_takes_too_much_memory():
-    print("allocating 300 MiB")
+    """Without the xfail mark, this test fails as OOM-KILLED."""
     assert len(b"x" * (300 << 20)) == 300 << 20
 
 

@@ -31,9 +31,6 @@ def test_the_first_example(caller, tmp_path, busybox_root, foreign):
     done = caller.run(
         [sys.executable, "-m", "pytest", "-v", "-p", "no:randomly", *flags], cwd=caller.own(tmp_path)
     )
-    assert re.findall(r"::test_\w+ ([A-Z-]+)", done.stdout) == ["PASSED", "OOM-KILLED", "THROTTLED"], (
-        done.stdout
-    )
-    assert "out of memory: limit 64 MiB, peak 64 MiB, during call" in done.stdout
-    assert "allocating 300 MiB" in done.stdout
-    assert done.returncode == 1
+    assert re.findall(r"::test_\w+ ([A-Z-]+)", done.stdout) == ["PASSED", "XFAIL", "THROTTLED"], done.stdout
+    assert re.search(r"OOM-KILLED \S+ - out of memory: limit 64 MiB, peak 64 MiB", done.stdout)
+    assert done.returncode == 0
