@@ -23,8 +23,7 @@ _OWN_FRAMES = (__name__, "pytest_jail.plugin.protocol")
 #: For each module, the names that must be in it. ``Class.name`` may also be an instance's attribute.
 _NEEDED = {
     "_pytest.config": "create_terminal_writer",
-    "_pytest.runner": "call_and_report check_interactive_exception SetupState.stack "
-    "SetupState.teardown_exact",
+    "_pytest.runner": "call_and_report SetupState.stack SetupState.teardown_exact",
     "_pytest.fixtures": "TopRequest._fillfixtures FixtureRequest._fixture_defs FixtureDef._finalizers "
     "FixtureDef._scope FixtureDef.cached_result FixtureDef.finish FuncFixtureInfo.name2fixturedefs",
     "_pytest.python": "Function._request Function._fixtureinfo Function._initrequest",
@@ -104,10 +103,6 @@ def with_function(method: pluggy.HookImpl, function: Callable[..., object]) -> p
 def run_phase(item: pytest.Item, when: str, **arguments: object) -> pytest.TestReport:
     """Call a phase's hook, make its report and offer its exception to debuggers. Log nothing."""
     return _private("runner").call_and_report(item, when, False, **arguments)  # type: ignore[no-any-return]
-
-
-def is_interactive(call: pytest.CallInfo[None], report: pytest.TestReport) -> bool:
-    return bool(_private("runner").check_interactive_exception(call, report))
 
 
 def drop_own_frames(call: pytest.CallInfo[None]) -> None:

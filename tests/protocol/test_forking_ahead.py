@@ -1,4 +1,4 @@
-"""A stretch of like tests comes from an idle copy of pytest, which ends as soon as it could be out of date."""
+"""A stretch of like tests comes from an idle copy of pytest, which ends once it could be out of date."""
 
 import re
 import signal
@@ -15,7 +15,7 @@ COUNTING = """
     os.register_at_fork(before=lambda: forks.append(1))
 
     def pytest_terminal_summary(terminalreporter):
-        terminalreporter.line(os.environ.get("PYTEST_LABEL", "jail:") + f" {len(forks)} forks")
+        terminalreporter.section(os.environ.get("PYTEST_LABEL", "jail:") + f" {len(forks)} forks")
 """
 STRETCH = """
     import os, random, socket, pytest

@@ -202,7 +202,7 @@ FORGER = """
 
     @pytest.fixture
     def connection(request):
-        return request.config.pluginmanager.get_plugin("jail-tests")._attempt.inside._link._connection
+        return request.config.pluginmanager.get_plugin("jail-tests")._run.jailed_stdin.link._connection
 
     @pytest.mark.parametrize("name", MESSAGES)
     def test_sends(connection, name):

@@ -33,9 +33,7 @@ def test_kinds_of_test(case):
 
 
 def test_results(case):
-    plain = compare(
-        case("results"), *ALL, "--showlocals", modes=["--jail", "--mark-alternate", "--jail-scope=module"]
-    )
+    plain = compare(case("results"), *ALL, modes=["--jail", "--mark-alternate", "--jail-scope=module"])
     assert {"passed", "failed", "skipped", "xfailed"} == set(plain.outcomes().values())
     assert len(plain.warnings) >= 6
 
@@ -43,10 +41,10 @@ def test_results(case):
 @pytest.mark.parametrize(
     "options",
     [
-        "-W error --tb=line",
+        "-W error --tb=short",
         "--color=yes -vv",
-        "--capture=tee-sys --tb=short",
-        "--maxfail=2",
+        "--capture=tee-sys --tb=line",
+        "--maxfail=2 --showlocals",
         "-p no:logging -s",
     ],
 )

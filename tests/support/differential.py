@@ -65,7 +65,7 @@ def write(folder, **files):
 
 
 def command(*arguments, plugins=()):
-    named = [word for plugin in ("pytest_jail.plugin", *plugins) for word in ("-p", plugin)]
+    named = [word for plugin in ("jail", *plugins) for word in ("-p", plugin)]
     return [sys.executable, "-m", "pytest", *named, *map(str, arguments)]
 
 

@@ -18,6 +18,7 @@ from pytest_jail.plugin import internals
 from pytest_jail.plugin.internals import Methods
 from pytest_jail.plugin.protocol import sharing
 from pytest_jail.plugin.protocol.attempt import Attempt
+from pytest_jail.plugin.protocol.inside import BegunSetup, clock
 from pytest_jail.plugin.protocol.nursery import Nursery
 from pytest_jail.plugin.protocol.run import Run
 from pytest_jail.plugin.protocol.tenant import Tenant, flush_terminal
@@ -174,14 +175,15 @@ class JailedTests:
         methods = self._around_the_fork(run.casting.roles(methods).outside if tenant else methods)
         earlier_sections = len(internals.sections(item))
         undo = internals.before_fixtures(item, self._enter, sharing.outside_scopes(settings))
-        with self._unmute:
-            call = pytest.CallInfo.from_call(
-                functools.partial(run.call, name, methods, arguments, first), "setup"
-            )
+        started, error = clock(), None
+        try:
+            with self._unmute:
+                run.call(name, methods, arguments, first)
+        except BaseException as raised:
+            error = raised
         if attempt.inside:
-            attempt.inside.serve(call, self._nextitem, attempt.stays)
+            attempt.inside.serve(BegunSetup(started, error), self._nextitem, attempt.stays)
         undo()
-        error = call.excinfo.value if call.excinfo else None
         if isinstance(error, KeyboardInterrupt | pytest.exit.Exception):
             raise error
         if tenant or attempt.transcript:

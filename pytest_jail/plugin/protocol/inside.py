@@ -4,12 +4,14 @@ Each page that Python touches here is copied, so the path of a passing test does
 """
 
 import contextlib
+import functools
 import gc
 import posix
+import time
 import traceback
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import pytest
 
@@ -29,6 +31,15 @@ KILLS = {kind.__name__: kind for kind in errors.Killed.__subclasses__()}
 _STANDARD = frozenset(("outcome", "longrepr", "when", "sections", "duration", "start", "stop"))
 _IDENTITY = frozenset(("nodeid", "_id", "location", "keywords", "user_properties"))
 _exit = posix._exit
+#: In a form that libraries which freeze time do not recognise and replace.
+clock = functools.partial(time.perf_counter)
+
+
+class BegunSetup(NamedTuple):
+    """How a setup hook that began outside has ended in the jail."""
+
+    started: float
+    error: BaseException | None
 
 
 class Inside:
@@ -42,6 +53,7 @@ class Inside:
         self._config = config = run.config
         self._disowned = internals.disown_finalizers(item)
         self._call: Any = None
+        self._head_start = 0.0
         self._protocols: dict[tuple[object, ...], Methods] = {}
         self._sent: pytest.TestReport | None = None
         run.in_jail = True
@@ -80,9 +92,7 @@ class Inside:
         self._sections = len(internals.sections(item))
         relays.divert_warnings(self._config, self._warn)
 
-    def serve(
-        self, setup: pytest.CallInfo[None] | None, nextitem: pytest.Item | None, stays: bool
-    ) -> NoReturn:
+    def serve(self, setup: BegunSetup | None, nextitem: pytest.Item | None, stays: bool) -> NoReturn:
         """Finish the test, if one has begun. While the jail ``stays``, run the tests that pytest names."""
         try:
             self._nextitem, self._stays = nextitem, stays
@@ -139,15 +149,17 @@ class Inside:
         self._finish_test(internals.run_phase(item, "setup"))
         return True
 
-    def _report_setup(self, call: pytest.CallInfo[None]) -> pytest.TestReport:
-        """End the setup that began outside, as pytest's runner would."""
-        item = self._item
-        if call.excinfo and isinstance(call.excinfo.value, KeyboardInterrupt | pytest.exit.Exception):
-            raise call.excinfo.value
-        report: pytest.TestReport = item.ihook.pytest_runtest_makereport(item=item, call=call)
-        if call.excinfo and internals.is_interactive(call, report):
-            item.ihook.pytest_exception_interact(node=item, call=call, report=report)
-        return report
+    def _report_setup(self, setup: BegunSetup) -> pytest.TestReport:
+        """Hand the end of a setup that began outside to pytest's runner, as if it had just run the hook."""
+
+        def replay(*_: object) -> None:
+            self._run.handlers["pytest_runtest_setup"] = self._without_outsiders
+            if setup.error:
+                raise setup.error
+
+        self._run.handlers["pytest_runtest_setup"] = replay
+        self._head_start = clock() - setup.started
+        return internals.run_phase(self._item, "setup")
 
     def _finish_test(self, setup: pytest.TestReport) -> None:
         item, nextitem = self._item, self._nextitem
@@ -215,6 +227,9 @@ class Inside:
         if not self._link.is_mine():
             self._streams.flush()
             _exit(_exit_status(call.excinfo.value if call.excinfo else None))
+        if self._head_start:
+            call.start, call.duration = call.start - self._head_start, call.duration + self._head_start
+            self._head_start = 0.0
         internals.drop_own_frames(call)
         return self._without_outsiders(name, methods, arguments, first)
 
