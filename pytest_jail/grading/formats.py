@@ -81,7 +81,7 @@ def gradescope(name: str, sheet: Sheet) -> str:
         "output_format": "text",
         "extra_data": {"version": VERSION, "status": sheet.status, "forgeable": sheet.forgeable},
     }
-    # With neither a score nor tests, Gradescope shows an autograder error and gives no zero.
+    # With neither a score nor tests, nothing can read it as a zero.
     return json.dumps(result if sheet.trouble else {"score": sheet.score, **result, "tests": tests}) + "\n"
 
 
@@ -100,7 +100,8 @@ def junit(name: str, sheet: Sheet) -> str:
         add(add(suite, "testcase", classname=name, name="grading"), "error", message=_NOT_GRADED)
     for title, answer in zip(sheet.titles(), sheet.answers, strict=True):
         file, _, test = printable(title).partition("::")
-        seconds = f"{answer.usage.wall_seconds:.3f}"
+        # A submission could spell a hidden test's input in how long it takes.
+        seconds = "0" if answer.question.hidden else f"{answer.usage.wall_seconds:.3f}"
         case = add(suite, "testcase", classname=file if test else "hidden", name=test or file, time=seconds)
         properties = add(case, "properties")
         add(properties, "property", name="jail.verdict", value=answer.verdict)

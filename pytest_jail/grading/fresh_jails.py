@@ -49,8 +49,8 @@ class FreshJails:
     def connect(self) -> Connection:
         return Connection(open_cell(self.spec), allowance=ALLOWANCE)
 
-    def judged(self, item: pytest.Item, report: pytest.TestReport, outcome: Outcome) -> None:
-        """Called with the report that carries a verdict."""
+    def judged(self, node: Any, report: Any, outcome: Outcome) -> None:
+        """Called with the report that carries a verdict: a test's, or a collector's for an import."""
 
     def reset(self, to: Commit | None = None) -> None:
         self.remote.reset(to)
@@ -89,7 +89,7 @@ class FreshJails:
         return [] if is_remote(obj) else None  # the module does not get to add tests
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_make_collect_report(self) -> _Wrapper[pytest.CollectReport]:
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> _Wrapper[pytest.CollectReport]:
         report = yield
         if report.passed and self.keeps_compiled:
             self.remote.keep_compiled()
@@ -97,6 +97,8 @@ class FreshJails:
         if failure is not None:
             report.outcome, report.result = "failed", []
             report.longrepr = _explain(failure, "collection")
+            if (outcome := self.remote.judge()) and outcome.verdict.fatal:
+                self.judged(collector, report, outcome)
         if report.passed:
             self.remote.commit()
         elif self.remote.changed:

@@ -76,6 +76,9 @@ class Grader:
                 faults.append(f"{question.nodeid} {finding.outcome}:\n{_feedback(finding)}")
         if faults:
             more = f"\n\n... and {len(faults) - 3} more" if len(faults) > 3 else ""
+            for name in self._assignment.tests:
+                if f"No module named {name.removesuffix('.py')!r}" in faults[0]:
+                    more += f"\n\nA jail sees nothing of the tests' folder. To give it {name}, use --provide."
             raise SettingError("the reference solution must pass first\n\n" + "\n\n".join(faults[:3]) + more)
         if not questions:
             raise SettingError(
@@ -118,7 +121,8 @@ class Grader:
 
     def _answer(self, question: Question, sitting: Sitting) -> Answer:
         finding = sitting.findings.get(question.nodeid, Finding())
-        outcome = sitting.outcomes.get(question.nodeid, Outcome(Verdict.OK))
+        at_import = sitting.outcomes.get(question.file, Outcome(Verdict.OK))
+        outcome = sitting.outcomes.get(question.nodeid, at_import)
         feedback = ""
         if finding.outcome != "passed" and not question.hidden:
             if self._discreet:

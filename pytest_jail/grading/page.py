@@ -86,7 +86,7 @@ def _grid(sheets: Mapping[str, Sheet], graded: list[Sheet]) -> str:
     heads, rates = "", ""
     for column in columns:
         nodeid, points, hidden = column[0].question
-        label = nodeid.partition("::")[2] + " (hidden)" * hidden
+        label = "hidden: " * hidden + nodeid.partition("::")[2]
         heads += (
             f'<th class="test" title="{_text(nodeid)}: {points:g} points"><span>{_text(label)}</span></th>'
         )

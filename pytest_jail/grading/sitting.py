@@ -229,8 +229,8 @@ class _TimedJails(FreshJails):
             self._sitting.spent += self.remote.connection.take_charge()
         super().reset(to)
 
-    def judged(self, item: pytest.Item, report: pytest.TestReport, outcome: Outcome) -> None:
-        self._sitting.outcomes[item.nodeid] = outcome
+    def judged(self, node: Any, report: Any, outcome: Outcome) -> None:
+        self._sitting.outcomes[node.nodeid] = outcome
         if outcome.verdict is Verdict.BROKEN:
             self.broken = self.broken or JailError(outcome.message)
 

@@ -2,6 +2,7 @@
 
 import os
 from fnmatch import fnmatch
+from typing import Any
 
 import pytest
 
@@ -54,10 +55,11 @@ class UntrustedModules(FreshJails):
             item.ihook.pytest_jail_started(nodeid=item.nodeid, item=item, limits=cell.limits, pid=cell.pid)
         return connection
 
-    def judged(self, item: pytest.Item, report: pytest.TestReport, outcome: Outcome) -> None:
+    def judged(self, node: Any, report: Any, outcome: Outcome) -> None:
         connection = self.remote.connection
-        record.attach(item, report, outcome, connection.cell if connection else None)
-        item.ihook.pytest_jail_finished(nodeid=item.nodeid, item=item, outcome=outcome)
+        record.attach(node, report, outcome, connection.cell if connection else None)
+        if isinstance(node, pytest.Item):
+            node.ihook.pytest_jail_finished(nodeid=node.nodeid, item=node, outcome=outcome)
 
 
 def _names(config: pytest.Config) -> list[str]:

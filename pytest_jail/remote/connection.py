@@ -15,6 +15,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
+from io import FileIO
 from time import monotonic
 from typing import NoReturn
 
@@ -46,7 +47,7 @@ def _zygote(entry: str, owner: int) -> Zygote:
 def _queued_seconds(path: str) -> float:
     """How long a task has been ready to run without a core."""
     try:
-        with open(path, "rb", buffering=0) as file:
+        with FileIO(path) as file:  # not open(), which a test may have patched
             return int(file.read(100).split()[1]) / 1e9
     except (OSError, ValueError, IndexError):
         return 0.0

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 _RUNNERS = frozenset({"unittest", "doctest", "bdb", "_pytest", "pytest"})
 #: ``inspect.isgenerator`` and its like ask ``__class__``.
 _LOOKS = {
-    it.__name__: it for it in (types.GeneratorType, types.AsyncGeneratorType, map, filter, zip, enumerate)
+    it.__name__: it
+    for it in (types.GeneratorType, types.AsyncGeneratorType, map, filter, zip, enumerate, property)
 }
 _ABSTRACT = frozenset({"Sequence", "MutableSequence", "Mapping", "MutableMapping", "Set", "MutableSet"})
 _EVERY_OBJECT_HAS = ("__repr__", "__str__")

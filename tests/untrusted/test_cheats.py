@@ -195,6 +195,10 @@ def test_feedback_names_the_cause(folder, name, cause):
     assert cause in (folder / "out" / name / "feedback.txt").read_text()
 
 
+def test_a_kill_at_import_is_every_tests_verdict(folder):
+    assert {it["verdict"] for it in results(folder / "out", "memory bomb at import").values()} == {"oom"}
+
+
 def test_feedback_holds_nothing_of_the_hidden_tests(folder):
     assert "[1, 3]" in for_the_author(folder / "out", "remembers")
     for name in scores(folder / "out"):

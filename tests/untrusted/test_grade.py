@@ -186,6 +186,8 @@ def test_provided_files_reach_every_jail_and_cannot_be_replaced(tmp_path):
     write(tmp_path, {**files, **cheat, "class/a.py": solution})
     grade(tmp_path, "-n1", "--provide=reference/rates.py")
     assert scores(tmp_path / "out") == {"a": 1, "b": 0}
+    os.rename(tmp_path / "reference/rates.py", tmp_path / "tests/rates.py")
+    assert "To give it rates.py, use --provide" in grade(tmp_path, "-n1", status=2).stderr
 
 
 def test_a_failure_of_ours_is_not_a_zero(tmp_path):

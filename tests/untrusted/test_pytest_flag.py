@@ -198,7 +198,8 @@ def test_a_package_beside_the_tests_sees_nothing_of_them(tmp_path):
 def test_a_kill_at_import_fails_collection_even_if_it_is_caught(tmp_path):
     test = "try:\n    import solution\nexcept BaseException:\n    pass\ndef test_it(): pass"
     write(tmp_path, {"solution.py": "while True: pass", "test_it.py": test})
-    done = run(tmp_path, "--jail-untrusted=solution", "--jail-cpu-time=0.2")
+    done = run(tmp_path, "--jail-untrusted=solution", "--jail-cpu-time=0.2", "--jail-report=r.json")
+    assert json.loads((tmp_path / "r.json").read_text())["tests"][0]["verdict"] == "cpu-time"
     assert done.returncode == 2 and "out of CPU time" in done.stdout and "during collection" in done.stdout
 
 
