@@ -184,3 +184,19 @@ def test_a_pytest_whose_private_api_has_moved(project):
     assert result.output.count("pytest-jail cannot jail tests on pytest") == 1
     assert "FDCaptureBase.targetfd_save" in result.output
     assert result.reports == []
+
+
+def test_pytester_sees_the_reports_of_a_run_in_its_own_process(project):
+    inner = """
+        import os, pytest
+
+        @pytest.mark.parametrize("turn", range(6))
+        def test_it(turn): assert os.getpid() < 10 and turn
+    """
+    outer = """
+        def test_outer(pytester, request):
+            inner = request.config.rootpath / "inner.py"
+            pytester.inline_run("-p", "jail", "--jail", inner).assertoutcome(passed=5, failed=1)
+    """
+    result = run(write(project, inner=inner, test_outer=outer), plugins=["pytester"])
+    assert result.outcomes() == {"test_outer": "passed"}, result.output

@@ -1,6 +1,7 @@
 """Suites that have never heard of jails give plain pytest's results, jailed whole or in part."""
 
 import pytest
+from support import differential
 from support.differential import compare, run, write
 
 XDIST = ["xdist.plugin"]
@@ -124,3 +125,11 @@ def test_log_file(case):
         logs.append((project / "log.txt").read_text())
     assert "down function" in logs[0]
     assert logs[1] == logs[0]
+
+
+def test_builtin_fixtures_and_processes_for_each_caller(case, caller):
+    case("kinds")
+    project = caller.own(case("fixtures"))
+    argv = differential.command("--jail", "-q", "test_builtin.py", "test_processes.py")
+    done = caller.run(argv, cwd=project, env=differential.environment())
+    assert done.returncode == 0, done.stdout

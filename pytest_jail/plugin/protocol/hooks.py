@@ -49,6 +49,7 @@ class JailedTests:
             "pytest_fixture_post_finalizer": self._after_fixture,
             "pytest_timeout_set_timer": self._note_timer,
         }
+        self._has_taken_over = False
         self._attempt: Attempt | None = None
         #: A module's jail, between two of its tests.
         self._waiting: Tenant | None = None
@@ -71,7 +72,9 @@ class JailedTests:
 
     def _take_over(self, session: pytest.Session) -> None:
         """Not before collection has ended, since its errors would show this plugin's frames."""
-        internals.intercept_hooks(session.config, self._route)
+        if not self._has_taken_over:
+            self._run.call, self._has_taken_over = internals.hook_caller(session.config), True
+            internals.intercept_hooks(session.config, self._route)
         jailed = [item for item in session.items if settings_for(item) is not None]
         self._run.view.add_tests({item.path for item in jailed})
         for item in jailed:
