@@ -120,8 +120,8 @@ def _from_bundle(folder: str) -> _Request:
     from pytest_jail.sandbox.bundle import read_bundle
 
     bundle = read_bundle(folder)
-    if bundle.unknown_fields:
-        complain(f"ignoring what the OCI specification does not define: {', '.join(bundle.unknown_fields)}")
+    if bundle.ignored:
+        complain(f"ignoring what the OCI specification does not define: {', '.join(bundle.ignored)}")
     return _Request(
         bundle.spec, bundle.argv, bundle.cwd, False, bundle.terminal, bundle.console_size, bundle.umask
     )

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from pytest_jail import values
 from pytest_jail.errors import SettingError
+from pytest_jail.sandbox import strict_json
 from pytest_jail.sandbox.spec import Filesystem, Layout, Spec
 from pytest_jail.settings import DEFINITIONS, Settings
 from pytest_jail.values import Mount
@@ -45,7 +46,8 @@ class Bundle(NamedTuple):
     #: Rows and columns.
     console_size: tuple[int, int] | None
     umask: int | None
-    unknown_fields: tuple[str, ...]
+    #: The fields that the specification does not define, and the capabilities that Linux does not.
+    ignored: tuple[str, ...]
 
 
 class _Section:
@@ -56,6 +58,7 @@ class _Section:
         self.fields = fields
         self._read: set[str] = set()
         self._sections: list[_Section] = []
+        self.skipped: list[str] = []
 
     def path(self, key: str) -> str:
         return f"{self.name}.{key}".strip(".")
@@ -108,6 +111,7 @@ class _Section:
 
     def unread(self) -> Iterator[str]:
         yield from (self.path(key) for key in self.fields if key not in self._read)
+        yield from self.skipped
         for section in self._sections:
             yield from section.unread()
 
@@ -121,7 +125,13 @@ def _absolute(section: _Section, key: str, path: str) -> str:
 def _capabilities(process: _Section, uid: int) -> tuple[str, ...]:
     """The one set that the program has after execve under no_new_privs, which is all that a jail keeps."""
     section = process.section("capabilities")
-    sets = {key: section.setting(key, "capabilities", section.items(key, str)) for key in _CAPABILITY_SETS}
+    sets: dict[str, list[str]] = {key: [] for key in _CAPABILITY_SETS}
+    for key, known in sets.items():
+        for name in section.items(key, str):
+            try:
+                known += values.capabilities(name, "/")
+            except ValueError:  # the specification asks for a warning, as a newer kernel may have it
+                section.skipped.append(f"{name} in {section.path(key)}")
     held = set(sets["permitted"])
     if uid == 0:
         held &= {*sets["bounding"], *sets["inheritable"]}
@@ -223,10 +233,12 @@ def _resources(resources: _Section) -> dict[str, Any]:
         raise memory.refusal("swap", "a jail's memory limit includes swap; make it equal to limit")
     cpu.refuse("shares", "burst", "realtimeRuntime", "realtimePeriod", "cpus", "mems", "idle")
     quota, period = _limit(cpu, "quota"), _limit(cpu, "period") or _DEFAULT_CPU_PERIOD
+    # Here 0 is a limit. Like 1, it lets the command start and create nothing.
+    tasks = 1 if pids.get("limit", int) == 0 else _limit(pids, "limit", _ALL_PIDS)
     return {
         "memory": memory.setting("limit", "memory", limit),
         "cpus": cpu.setting("quota", "cpus", quota and quota / period),
-        "pids": pids.setting("limit", "pids", _limit(pids, "limit", _ALL_PIDS)),
+        "pids": pids.setting("limit", "pids", tasks),
     }
 
 
@@ -272,6 +284,17 @@ def _mounts(config: _Section, folder: str) -> tuple[tuple[Filesystem, ...], tupl
                 raise entry.refusal("destination", f"it must come before the bind mount on {target}")
         filesystems.append(mount)
     return tuple(filesystems), tuple(binds.values())
+
+
+def _console_size(process: _Section) -> tuple[int, int] | None:
+    if not process.get("terminal", bool, False):
+        process.get("consoleSize", dict)
+        return None
+    console = process.section("consoleSize")
+    size = console.get("height", int, 0), console.get("width", int, 0)
+    if not all(0 <= side < 1 << 16 for side in size):
+        raise console.error("", "expected a height and a width below 65536")
+    return size if all(size) else None
 
 
 def _translate(config: _Section, folder: str) -> Bundle:
@@ -330,16 +353,12 @@ def _translate(config: _Section, folder: str) -> Bundle:
     argv = tuple(process.items("args", str))
     if not argv:
         raise process.error("args", "needs at least the program")
-    console = process.section("consoleSize")
-    size = console.get("height", int, 0), console.get("width", int, 0)
-    if not all(0 <= side < 1 << 16 for side in size):
-        raise console.error("", "expected a height and a width below 65536")
     return Bundle(
         Spec(settings, python=False, layout=layout),
         argv,
         _absolute(process, "cwd", process.get("cwd", str, required=True)),
         process.get("terminal", bool, False),
-        size if all(size) else None,
+        _console_size(process),
         umask,
         tuple(config.unread()),
     )
@@ -353,7 +372,7 @@ def read_bundle(folder: str) -> Bundle:
             content = file.read(LARGEST_CONFIG + 1)
         if len(content) > LARGEST_CONFIG:
             raise SettingError(f"is larger than {LARGEST_CONFIG >> 20} MiB")
-        fields = json.loads(content)
+        fields = strict_json.loads(content)
         if not isinstance(fields, dict):
             raise SettingError("expected a JSON object")
         return _translate(_Section("", fields), os.path.abspath(folder))

@@ -155,7 +155,7 @@ WRONG = [
     ("linux.sysctl", {"vm.swappiness": "1"}, "linux.sysctl: vm.swappiness is not private to a jail"),
     ("linux.resources.memory.limit", "64m", 'memory.limit: expected a whole number, not "64m"'),
     ("process.rlimits+", {"type": "RLIMIT_NOFILE", "soft": 1, "hard": 1}, "rlimits: lists a type twice"),
-    ("process.capabilities.bounding+", "CAP_KIL", "bounding: 'KIL' is unknown; did you mean 'KILL'?"),
+    ("process.consoleSize", {"height": 1, "width": 1 << 16}, "consoleSize: expected a height and a width"),
     ("process.args", "sh", 'process.args: expected a list, not "sh"'),
     ("process.args", [], "process.args: needs at least the program"),
     ("process.args+", "a\0b", "process.args[1]: holds a NUL character"),
@@ -173,7 +173,33 @@ def test_a_field_is_refused_by_name(template, tmp_path, path, value, said):
 
 def test_fields_that_the_specification_lacks_are_listed_and_ignored(template, tmp_path):
     bundle = read_bundle(changed(template, tmp_path, "linux.resources.memroy", {"limit": 1}))
-    assert bundle.unknown_fields == ("linux.resources.memroy",)
+    assert bundle.ignored == ("linux.resources.memroy",)
+
+
+def test_an_unknown_capability_is_listed_and_left_out(template, tmp_path):
+    bundle = read_bundle(changed(template, tmp_path, "process.capabilities.bounding+", "CAP_FUTURE"))
+    assert bundle.ignored == ("CAP_FUTURE in process.capabilities.bounding",)
+    assert bundle.spec.settings.capabilities == ("AUDIT_WRITE", "KILL", "NET_BIND_SERVICE")
+
+
+@pytest.mark.parametrize(("limit", "pids"), [(0, 1), (5, 5), (-1, 1 << 22), (None, None)])
+def test_a_pids_limit_of_zero_is_a_limit(template, tmp_path, limit, pids):
+    bundle = read_bundle(changed(template, tmp_path, "linux.resources.pids.limit", limit))
+    assert bundle.spec.settings.pids == pids
+
+
+def test_the_console_size_is_ignored_without_a_terminal(template, tmp_path):
+    piped = template.replace('"terminal": true', '"terminal": false')
+    bundle = read_bundle(changed(piped, tmp_path, "process.consoleSize", {"height": -1, "width": 80}))
+    assert (bundle.console_size, bundle.ignored) == (None, ())
+
+
+def test_a_field_with_two_values_is_refused(template, tmp_path):
+    changed(template, tmp_path, "hostname", "runc")
+    twice = template.replace('"readonly": true', '"readonly": true, "readonly": false')
+    (tmp_path / "config.json").write_text(twice)
+    with pytest.raises(SettingError, match="two values for 'readonly'"):
+        read_bundle(str(tmp_path))
 
 
 def test_another_user_keeps_only_ambient_capabilities_that_are_inheritable(template, tmp_path):
