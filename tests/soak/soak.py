@@ -6,7 +6,6 @@ Run it as root on cgroup v1, or as anyone with a delegated cgroup v2 that nothin
 import argparse
 import collections
 import contextlib
-import json
 import os
 import random
 import shutil
@@ -53,10 +52,8 @@ class Soak:
         )
 
     def start_counted(self, name, count, *arguments, **variables):
-        report = [] if "SOAK_PLAIN" in variables else [f"--jail-report={name}.json"]
-        return self.start(
-            "test_soak.py::test_one_in_ten_is_killed", *report, *arguments, SOAK_TESTS=count, **variables
-        )
+        test = "test_soak.py::test_one_in_ten_is_killed"
+        return self.start(test, *arguments, SOAK_TESTS=count, SOAK_VERDICTS=f"{name}.verdicts", **variables)
 
     def left(self):
         """This process adopts every orphan, so all that a run left is among its descendants."""
@@ -75,14 +72,12 @@ class Soak:
         self.check(not self.left(), f"left behind: {self.left() or 'nothing'}")
 
     def check_verdicts(self, name, count):
-        tests = json.loads((self.folder / f"{name}.json").read_text())["tests"]
-        found = {
-            int(it["nodeid"].split("[")[1][:-1]): (it["verdict"], it["outcome"] == "passed") for it in tests
-        }
+        tests = [line.split() for line in (self.folder / f"{name}.verdicts").read_text().splitlines()]
+        found = {int(number): (verdict, outcome == "passed") for number, verdict, outcome in tests}
         verdicts = (workload.kill_for(it)[0] for it in range(count))
         expected = [(it, it == "ok") for it in verdicts]
         wrong = {number: found.get(number) for number, it in enumerate(expected) if found.get(number) != it}
-        counts = dict(collections.Counter(it["verdict"] for it in tests))
+        counts = dict(collections.Counter(verdict for _, verdict, _ in tests))
         self.check(
             not wrong and len(tests) == count, f"{counts}; {len(wrong)} wrong {list(wrong.items())[:5]}"
         )

@@ -53,6 +53,13 @@ def test_busy(number):
         time.sleep(60)
 
 
+def pytest_runtest_logreport(report):
+    """Not --jail-report: that keeps every test's figures in memory, which plain pytest is not asked to do."""
+    if hasattr(report, "jail") and "SOAK_VERDICTS" in os.environ and "PYTEST_XDIST_WORKER" not in os.environ:
+        with open(os.environ["SOAK_VERDICTS"], "a") as log:
+            print(report.nodeid.split("[")[1][:-1], report.jail["verdict"], report.outcome, file=log)
+
+
 _finished = 0
 
 
