@@ -132,6 +132,9 @@ def main(argv: list[str]) -> int:
 
     for remark in [*batch.remarks, *[FORGEABLE] * arguments.same_process]:
         complain(remark)
+    for name, sheet in batch.sheets.items():
+        if len(submissions) == 1 and sheet.notes and os.path.isdir(submissions[name]):
+            complain(f"{name} was taken for one submission. If it holds several, name each, as in {name}/*")
     troubles = {name: sheet.trouble for name, sheet in batch.sheets.items() if sheet.trouble}
     for name, trouble in troubles.items():
         complain(f"{name} was not graded: {trouble}")

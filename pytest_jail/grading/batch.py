@@ -73,6 +73,8 @@ class Batch:
             if status == pytest.ExitCode.INTERRUPTED:
                 raise KeyboardInterrupt
         last_words = printable(said.getvalue().strip().rpartition("\n")[2].removeprefix("INTERNALERROR> "))
+        if self._pending and not any(self._names[index] in self.sheets for index in self._pending):
+            raise JailError(f"no worker could start: {last_words}")  # and earlier results stay as they are
         for name in self._names:
             if name not in self.sheets:
                 self._conclude(name, Sheet(trouble=f"no worker graded it: {last_words}"))

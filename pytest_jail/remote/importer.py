@@ -43,7 +43,8 @@ class RemoteModule(ModuleType):
     def __setattr__(self, name: str, value: object) -> None:
         if name == "__name__" or stays_outside(name):
             super().__setattr__(name, value)
-        else:
+        # Importing a submodule binds it in its package. That has happened inside, which may have rebound it.
+        elif not (type(value) is RemoteModule and value.__name__ == f"{self.__name__}.{name}"):
             self._jail_session.request("setattr", self, name, value)
 
     def __delattr__(self, name: str) -> None:

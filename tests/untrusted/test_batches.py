@@ -76,6 +76,13 @@ def test_a_remote_worker(tmp_path):
     assert scores(tmp_path / "out") == expected
 
 
+def test_a_run_without_workers_keeps_the_earlier_results(tmp_path):
+    expected = course["make_class"](tmp_path / "class", 1)
+    grade(tmp_path, assignment=COURSE)
+    assert "no worker could start" in grade(tmp_path, "--tx=bogus", assignment=COURSE, status=1).stderr
+    assert scores(tmp_path / "out") == expected
+
+
 @pytest.mark.guest
 def test_as_root_and_rootless(caller, tmp_path):
     expected = course["make_class"](tmp_path / "class", 2)

@@ -178,8 +178,9 @@ def test_a_package_beside_the_tests_sees_nothing_of_them(tmp_path):
         import pytest
         from shop import *
         from shop.cart import total
+        from shop import cart
 
-        def test_package(): assert total([1, 2]) == 3 and NAME == "shop"
+        def test_package(): assert total([1, 2]) == 3 and NAME == "shop" and cart == "rebound"
         def test_star(): assert pytest.__name__ == "pytest" and "pytestmark" not in globals()
         def test_files(): assert files() == ["shop"]
         """
@@ -187,6 +188,8 @@ def test_a_package_beside_the_tests_sees_nothing_of_them(tmp_path):
         import os
         NAME, pytest, pytestmark, pytest_plugins, round = "shop", 1, 2, "planted", 3
         def files(): return os.listdir()
+        import shop.cart
+        cart = "rebound"
         """
     star = "from shop import *\ndef test_it(): assert round(1.2) == 1"
     files = {"shop/__init__.py": package, "shop/cart.py": "from . import NAME\ntotal = lambda it: sum(it)"}
