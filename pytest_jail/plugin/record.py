@@ -4,7 +4,6 @@ Every record has ``verdict`` and ``message``. The rest is there only if someone 
 """
 
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -107,24 +106,22 @@ class Recorder:
         """What the jail holds now is not the next test's doing."""
         if not (self._lists_changes or self._keep):
             return
-        from pytest_jail.sandbox.changes import changes, mark
+        from pytest_jail.sandbox.changes import mark
 
         self._follow(cell)
-        # Looking into every earlier tmp_path after each test would take quadratic time.
-        if base := self._base_temp():
-            made = changes(cell, skip=self._all_but_new_children(base))
-            self._old_temporary.update(it.path for it in made if os.path.dirname(it.path) == base)
-        self._mark = mark(cell, skip=self._is_stale)
+        base, old = self._base_temp(), self._old_temporary
+
+        def skip(path: str) -> bool:
+            # Looking into every earlier tmp_path after each test would take quadratic time.
+            if path not in old and path.rpartition("/")[0] == base:
+                old.add(path)
+            return self._is_stale(path)
+
+        self._mark = mark(cell, skip=skip)
 
     def _base_temp(self) -> str | None:
         given = self._config.option.basetemp
         return internals.base_temp(self._config) or (given and os.path.realpath(given))
-
-    def _all_but_new_children(self, folder: str) -> Callable[[str], bool]:
-        return lambda path: (
-            path in self._old_temporary
-            or not (f"{folder}/".startswith(f"{path}/") or path.rpartition("/")[0] == folder)
-        )
 
     def _is_stale(self, path: str) -> bool:
         return path in self._old_temporary or path.rpartition("/")[2] in _BY_PRODUCTS

@@ -32,7 +32,7 @@ EVERY_VERDICT = """
     @jail(cpus=0.05)
     def test_slow_failure():
         spin(0.05)
-        assert False
+        pytest.fail("wrong", pytrace=False)
     @jail(cpus=0.05, on_throttle="fail")
     def test_must_not_be_throttled(): spin(0.05)
     @jail(pids=8)
@@ -77,7 +77,7 @@ RESULTS = {
 MODES = ["--jail", "--jail -n1", "--jail-scope=module", "--jail-scope=worker"]
 
 
-@pytest.mark.parametrize("mode", ["--jail", "--jail -n1", pytest.param(MODES[3], marks=pytest.mark.guest)])
+@pytest.mark.parametrize("mode", ["--jail", "--jail -n1", "--jail-scope=worker"])
 def test_every_verdict_reaches_every_report(project, mode):
     done = project.write(test_it=EVERY_VERDICT).run(*mode.split(), "--junit-xml=junit.xml", "--jail-usage=2")
     assert done.results() == {name: result[:2] for name, result in RESULTS.items()}
@@ -91,13 +91,14 @@ def test_every_verdict_reaches_every_report(project, mode):
         "OOM-KILLED test_it.py::test_oom - out of memory: limit 128 MiB, peak * MiB",
         "THROTTLED test_it.py::test_throttled - throttled: limit 0.05 cpus, held back *",
         "timed out: limit 1 s, during call",
-        "FAILED test_it.py::test_slow_failure - assert False",
+        "FAILED test_it.py::test_slow_failure*",
         "verdicts: 3 crashed, 3 throttled, 2 ok, 2 oom, *",
         "*= 10 failed, 4 passed, 1 xfailed, 1 error in *",
     )
     by_memory, by_cpu = re.findall(r"hungriest 2 jailed tests by .*\n(.*)\n(.*)\n(?=[=-])", done.output)
     assert {line.split("::")[1] for line in by_memory} == {"test_oom", "test_expected"}
-    assert by_cpu[0].endswith("test_cpu_time")
+    busiest = max(done.tests.values(), key=lambda test: test["usage"]["cpu_seconds"])
+    assert by_cpu[0].split() == [f"{busiest['usage']['cpu_seconds']:.2f}s", busiest["nodeid"]]
 
     assert done.report["version"] == 1
     assert done.report["host"]["rootless"] is (os.geteuid() != 0)

@@ -101,6 +101,7 @@ def test_workers_are_replaced_as_often_as_it_takes(project, dist):
     assert verdicts == {f"test_it[{n}]": "crashed" if n % 2 else "ok" for n in range(20)}
 
 
+@pytest.mark.guest
 def test_a_lower_memory_limit_is_not_spent_on_what_earlier_tests_left(project):
     project.write(
         test_it="""

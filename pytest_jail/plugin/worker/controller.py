@@ -14,7 +14,7 @@ class JailedWorkers:
 
     def __init__(self, config: pytest.Config) -> None:
         option = config.option
-        if option.usepdb or getattr(option, "trace", False):
+        if getattr(option, "usepdb", False) or getattr(option, "trace", False):
             raise pytest.UsageError(
                 "a jailed worker has no terminal for --pdb or --trace; use --jail-scope=test"
             )

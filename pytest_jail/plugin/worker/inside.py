@@ -45,8 +45,18 @@ def serve(config: Any, interactor: Any, link: Link, streams: Streams) -> NoRetur
         _exit(0)
 
 
-class _Nowhere(io.StringIO):
+class _Terminal(io.StringIO):
+    """Nobody sees a worker's terminal, so only what lands in a test's captured output is written."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        super().__init__()
+        self._config = config
+        self._file = internals.swap_terminal_file(config, self)
+
     def write(self, text: str) -> int:
+        if 1 in internals.capture_layout(self._config, 1).captured:
+            self._file.write(text)
+            self._file.flush()
         return len(text)
 
 
@@ -111,9 +121,8 @@ class JailedSession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         config = self._config
-        # Nobody sees a worker's terminal, and what pytest writes there is not the tests' output.
-        if internals.swap_terminal_file(config, _Nowhere()):
-            terminal = config.pluginmanager.get_plugin("terminalreporter")
+        if terminal := config.pluginmanager.get_plugin("terminalreporter"):
+            _Terminal(config)
             terminal.showfspath = terminal._show_progress_info = False
         relays.divert_cache(config, lambda request: self._link.ask("cache", request))
         handlers = internals.log_handlers(config)
