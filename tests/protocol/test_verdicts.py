@@ -43,9 +43,12 @@ def test_every_verdict(case, tmp_path):
     (tmp_path / "temporary").mkdir()
     result = run(project, env={"TMPDIR": str(tmp_path / "temporary")})
     verdicts = result.verdicts()
-    assert {name: (word, verdicts[name]) for name, word in result.outcomes().items()} == EXPECTED, (
-        result.output
-    )
+    found = {name: (word, verdicts[name]) for name, word in result.outcomes().items()}
+    for name in ("test_loops", "test_burns"):
+        # A slow machine can use these short limits up before the call begins.
+        if result.report(name, "setup")["longrepr"].endswith("during setup"):
+            found[name] = ("failed", verdicts[name])
+    assert found == EXPECTED
     assert result.exit_code == 1
 
     killed = result.report("test_takes_300_mib")

@@ -57,12 +57,13 @@ def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", "--quiet", *map(str, arguments)], check=True)
 
 
-def make_environment(folder):
-    """A virtual environment that also sees this one's packages. Returns its own site-packages."""
+def install(folder, *requirements):
+    """Make a virtual environment that has these, and then also sees this one's packages."""
     venv.create(folder, symlinks=True)
+    pip("--python", folder / "bin/python", "install", *requirements)
     [packages] = folder.glob("lib/*/site-packages")
-    (packages / "outer.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
-    return packages
+    outer = sysconfig.get_path("purelib")
+    (packages / "outer.pth").write_text(f"import site; site.addsitedir({outer!r})\n")
 
 
 def prepare(name, suite, work):
@@ -73,7 +74,7 @@ def prepare(name, suite, work):
         pip("download", "--no-deps", "--no-binary", name, "--dest", home / "download", suite.requirement)
         [archive] = (home / "download").iterdir()
         shutil.unpack_archive(archive, home / "source")
-        pip("install", "--target", make_environment(home / "venv"), archive, *suite.needs)
+        install(home / "venv", archive, *suite.needs)
         (home / "ready").touch()
     [source] = [path for path in (home / "source").iterdir() if path.is_dir() and path.suffix != ".tmp"]
     return source, home / "venv/bin/python"
@@ -90,8 +91,7 @@ def check(name, suite, work):
     source, python = prepare(name, suite, work)
     folder = source if suite.in_source else work / name / "empty"
     folder.mkdir(exist_ok=True)
-    [scripts] = python.parents[1].glob("lib/*/site-packages")
-    env = {"PATH": os.pathsep.join([str(python.parent), str(scripts / "bin"), os.environ["PATH"]])}
+    env = {"PATH": f"{python.parent}:{os.environ['PATH']}"}
 
     def run(*arguments):
         plugins = ["xdist.plugin", *suite.plugins]

@@ -74,9 +74,9 @@ def test_throttled():
         pass
 
 
-@jail(cpus=0.05, on_throttle="fail")
+@jail(cpus=0.2, on_throttle="fail")
 def test_throttled_fails():
-    while time.process_time() < 0.05:
+    while time.process_time() < 0.15:
         pass
 
 
