@@ -6,6 +6,7 @@ allowed words; ``Either(...)``; ``Names(shape)``; ``Raw``; or ``object`` for any
 """
 
 import re
+import sys
 from typing import Any
 
 import pytest
@@ -64,7 +65,7 @@ def conform(value: Any, shape: Any, colours: bool = False) -> Any:
     elif shape is object:
         return plain(value, colours)
     elif form is frozenset and kind is str and value in shape:
-        return value
+        return sys.intern(value)
     elif form is list and kind in (list, tuple):
         return [conform(item, shape[0], colours) for item in value]
     elif form is tuple and kind in (list, tuple) and len(value) == len(shape):

@@ -318,7 +318,7 @@ def failed_subtests(item: Any, more: int = 0) -> int:
     counts = item.config.stash.get(_private("subtests").failed_subtests_key, None)
     if counts is None:
         return 0
-    key = _key(item)
+    key = node_id(item)
     counts[key] += more
     return int(counts[key])
 
@@ -328,7 +328,8 @@ def keep_subtest_parameters(report: Any, parameters: dict[str, object]) -> None:
     object.__setattr__(report.context, "kwargs", parameters)
 
 
-def _key(item: Any) -> Any:
+def node_id(item: Any) -> Any:
+    """What reports and plugins know the item by: a string until pytest 9.2."""
     return item.id if hasattr(pytest.Item, "id") else item.nodeid
 
 
@@ -338,7 +339,7 @@ def junit(config: pytest.Config) -> Any:
 
 
 def junit_case(item: pytest.Item) -> Any:
-    return junit(item.config).node_reporter(_key(item))
+    return junit(item.config).node_reporter(node_id(item))
 
 
 # Output

@@ -96,7 +96,7 @@ class Transcript:
         if not {"$report_type", "_report_type"}.intersection(fields):
             if type(fields["longrepr"]) is dict:
                 raise Garbled("a traceback in a report of no known kind")
-            return pytest.TestReport(**fields)
+            return pytest.TestReport(**fields | {"nodeid": internals.node_id(item)})
         report = config.hook.pytest_report_from_serializable(config=config, data=fields)
         if not isinstance(report, pytest.TestReport):
             raise Garbled("a report of no known kind")
