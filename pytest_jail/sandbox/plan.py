@@ -34,6 +34,7 @@ from pytest_jail.verdicts import Limits
 #: Stands in the steps for a jail's name, which names its cgroup and, by default, its host.
 NAME = "jail-" + os.urandom(4).hex()
 _MOST_AHEAD = 2
+_PAGE = os.sysconf("SC_PAGE_SIZE")
 #: Where the keeper, and each init until its jail is built, holds the run's cgroups.
 _FIRST_CGROUP_FD = 40
 
@@ -67,7 +68,7 @@ class Plan:
         nodes = view.tree.nodes.values()
         self._sources = {it.source: _inode(it.source) for it in nodes if it.source and _may_change(it)}
         self._own_bytes = sum(
-            len(it.content) // 4096 * 4096 + 4096 for it in nodes if it.kind is Kind.OWN_FILE
+            len(it.content) // _PAGE * _PAGE + _PAGE for it in nodes if it.kind is Kind.OWN_FILE
         )
         self._default_size = 2 * host.physical_memory()
         fallbacks = []

@@ -90,7 +90,8 @@ class Cgroups:
         """The host pids in a jail, or None without a cgroup to ask."""
         if "pids" not in self.fds:
             return None
-        return [int(pid) for pid in host.read(f"{name}/cgroup.procs", self.fds["pids"]).split()]
+        # The kernel may list a process twice.
+        return list({*map(int, host.read(f"{name}/cgroup.procs", self.fds["pids"]).split())})
 
     def apply(self, name: str, write: Write) -> None:
         host.write(f"{name}/{write.file}", write.value, self.fds[write.controller])
