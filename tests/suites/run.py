@@ -39,17 +39,17 @@ class Suite(NamedTuple):
 
 
 SUITES = {
-    "click": Suite("click"),
-    "jinja2": Suite("jinja2", needs=("trio",)),
-    "itsdangerous": Suite("itsdangerous", needs=("freezegun",)),
-    "cachetools": Suite("cachetools"),
+    "click": Suite("click==8.5.1"),
+    "jinja2": Suite("jinja2==3.1.6", needs=("trio",)),
+    "itsdangerous": Suite("itsdangerous==2.2.0", needs=("freezegun",)),
+    "cachetools": Suite("cachetools==8.0.5"),
     "werkzeug": Suite(
-        "werkzeug",
+        "werkzeug==3.1.9",
         needs=("cryptography", "ephemeral-port-reserve", "greenlet", "watchdog", "cffi"),
         plugins=("pytest_timeout",),
     ),
-    "simplejson": Suite("simplejson", arguments=("--pyargs", "simplejson.tests"), in_source=False),
-    "python-dotenv": Suite("python-dotenv", needs=("click", "sh")),
+    "simplejson": Suite("simplejson==4.3.0", arguments=("--pyargs", "simplejson.tests"), in_source=False),
+    "python-dotenv": Suite("python-dotenv==1.2.5", needs=("click", "sh")),
 }
 
 
