@@ -8,8 +8,10 @@ from glob import glob
 
 from setuptools import setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 NATIVE = "pytest_jail/native"
+RECIPES = "pytest_jail.recipes"
 FREESTANDING = "-O2 -s -static -nostdlib -ffreestanding -fno-stack-protector -fno-pie -no-pie -Wall"
 
 
@@ -28,10 +30,20 @@ class BuildWithInit(build_ext):
         super().build_extension(extension)
 
 
+class BuildWithRecipes(build_py):
+    """The package is a symlink to rootfs/, which pip turns into a plain file when it unpacks a zip."""
+
+    def finalize_options(self):
+        super().finalize_options()
+        if RECIPES not in self.packages:
+            self.packages.append(RECIPES)
+            self.package_dir[RECIPES] = "rootfs"
+
+
 if sys.platform == "linux":
     setup(
         cffi_modules=[f"{NATIVE}/build.py:builder"],
-        cmdclass={"build_ext": BuildWithInit},
+        cmdclass={"build_ext": BuildWithInit, "build_py": BuildWithRecipes},
         options={"bdist_wheel": {"py_limited_api": "cp310"}},
     )
 else:
