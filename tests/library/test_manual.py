@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.host import program
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -27,6 +28,7 @@ def test_a_library_example(example, pytester):
 
 
 def test_the_run_session(tmp_path):
+    program("busybox")
     [session] = blocks("run.md", "console")
     script = "\n".join(re.findall(r"(?m)^\$ (.*)", session))
     env = os.environ | {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
