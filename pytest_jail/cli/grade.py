@@ -15,6 +15,7 @@ from pytest_jail.grading.assignment import (
     read_reference,
     read_tests,
 )
+from pytest_jail.remote.files import is_script
 from pytest_jail.settings import DEFINITIONS, UNTRUSTED
 from pytest_jail.text import printable
 
@@ -132,9 +133,13 @@ def main(argv: list[str]) -> int:
 
     for remark in [*batch.remarks, *[FORGEABLE] * arguments.same_process]:
         complain(remark)
-    for name, sheet in batch.sheets.items():
-        if len(submissions) == 1 and sheet.notes and os.path.isdir(submissions[name]):
-            complain(f"{name} was taken for one submission. If it holds several, name each, as in {name}/*")
+    if unusable := sorted(name for name, sheet in batch.sheets.items() if sheet.notes and not sheet.score):
+        listed = ", ".join(unusable[:10]) + ", ..." * (len(unusable) > 10)
+        complain(f"{len(unusable)} scored 0 because they could not be read or imported: {listed}")
+        if len(submissions) == 1 and not is_script(submissions[unusable[0]]):
+            complain(
+                f"if that holds a whole class, unpack it and name each submission, as in {unusable[0]}/*"
+            )
     troubles = {name: sheet.trouble for name, sheet in batch.sheets.items() if sheet.trouble}
     for name, trouble in troubles.items():
         complain(f"{name} was not graded: {trouble}")

@@ -71,7 +71,7 @@ def gradescope(name: str, sheet: Sheet) -> str:
             "status": "passed" if answer.passed else "failed",
             "output": _comment(answer),
             "output_format": "text",
-            "visibility": "hidden" if answer.question.hidden else "visible",
+            "visibility": "after_published" if answer.question.hidden else "visible",
         }
         for title, answer in zip(sheet.titles(), sheet.answers, strict=True)
     ]

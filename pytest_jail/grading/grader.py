@@ -153,7 +153,9 @@ def _obstacle(files: Files, name: str) -> str:
     """Why the module cannot be imported, where Python's own message would not say."""
     if not has_module(files, name):
         listed = ", ".join(sorted(files)[:10]) + (", ..." if len(files) > 10 else "")
-        return f"{name}.py is missing. The submission has {printable(listed) or 'no files'}."
+        packed = any(it.lower().endswith((".zip", ".tar", ".gz", ".tgz", ".rar", ".7z")) for it in files)
+        hint = " Only a zip is unpacked, and no archive inside it." * packed
+        return f"{name}.py is missing. The submission has {printable(listed) or 'no files'}.{hint}"
     if files.get(f"{name}.py", b"").startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return f"{name}.py is saved as UTF-16, which Python cannot read. Save it as UTF-8."
     return ""

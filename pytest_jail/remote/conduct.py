@@ -15,7 +15,7 @@ from pytest_jail.remote.proxies import Mirror
 __tracebackhide__ = True
 #: These give Python's own machinery an answer, which differs with a class's design.
 _UNCHECKED = frozenset(
-    {"import", "public", "dir", "vars", "signature", "exit", "printer", "cancel", "compiled"}
+    {"import", "public", "dir", "vars", "signature", "flags", "exit", "printer", "cancel", "compiled"}
 )
 #: In place of a depth: the object came in a changed container, or with an exception.
 INDIRECT = -1

@@ -1,9 +1,11 @@
 """The codec inside the jail: the module's objects stay here, and go out as handles."""
 
+import abc
 import collections
 import collections.abc
 import dataclasses
 import importlib
+import inspect
 import os
 import sys
 import traceback
@@ -115,6 +117,7 @@ class InsideCodec(codec.Codec):
         traits = [name for name in _ABSTRACT_BASES if getattr(collections.abc, name) in cls.__mro__]
         traits += ["unhashable"] * (cls.__hash__ is None) + ["members"] * hasattr(type(cls), "__iter__")
         traits += ["exits"] * (issubclass(cls, BaseException) and not issubclass(cls, Exception))
+        traits += ["ABC"] * (abc.ABC in cls.__mro__) + ["abstract"] * inspect.isabstract(cls)
         names = [str(cls.__module__), cls.__qualname__, cls.__name__]
         return [self._handle(cls), names, bases, overrides, traits, fields]
 

@@ -1,5 +1,6 @@
 """Turning the inside's description of a class, which is hostile, into a class out here."""
 
+import abc
 import collections.abc
 import sys
 import types
@@ -21,7 +22,9 @@ _LOOKS = {
     it.__name__: it
     for it in (types.GeneratorType, types.AsyncGeneratorType, map, filter, zip, enumerate, property)
 }
-_ABSTRACT = frozenset({"Sequence", "MutableSequence", "Mapping", "MutableMapping", "Set", "MutableSet"})
+_ABSTRACT = frozenset(
+    {"ABC", "Sequence", "MutableSequence", "Mapping", "MutableMapping", "Set", "MutableSet"}
+)
 _EVERY_OBJECT_HAS = ("__repr__", "__str__")
 _SEARCHES = proxies.contains(defined=False)
 
@@ -72,6 +75,17 @@ def _dataclass(frozen: bool, names: tuple[str, ...]) -> type:
     return cls
 
 
+def _code(function: Any) -> types.CodeType:
+    """Code of ours that tells ``inspect`` whether a function is a generator or coroutine function."""
+    import inspect
+
+    kinds = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+    code = (lambda: None).__code__
+    return code.replace(
+        co_flags=code.co_flags | int(function._jail_session.request("flags", function)) & kinds
+    )
+
+
 def make_mirror(session: "Session", handle: int, it: Description) -> Mirror:
     bases = [base for base in it.bases if isinstance(base, type) and base is not object]
     real = [base._jail_base if isinstance(base, Mirror) else base for base in bases]
@@ -112,7 +126,9 @@ def make_mirror(session: "Session", handle: int, it: Description) -> Mirror:
         meta = MirrorWithMembers
     mirror = meta(printable(it.name[:200]), tuple(bases), namespace)
     for name in _ABSTRACT.intersection(it.traits):
-        getattr(collections.abc, name).register(mirror)
+        getattr(abc if name == "ABC" else collections.abc, name).register(mirror)
+    if "abstract" in it.traits:
+        mirror.__abstractmethods__ = frozenset({"_jail_abstract"})
     return mirror
 
 
@@ -134,5 +150,7 @@ def _add_methods(namespace: dict[str, Any], base: type, it: Description) -> None
     if it.module == "builtins" and base is object:
         if it.name in _LOOKS:
             namespace["__class__"] = property(lambda self: _LOOKS[it.name])
+        elif it.name == "function":
+            namespace.update(__class__=property(lambda self: types.FunctionType), __code__=property(_code))
         elif it.name == "coroutine":
             namespace.update(proxies.COROUTINE)

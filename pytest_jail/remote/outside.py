@@ -1,6 +1,7 @@
 """The codec outside the jail. It builds plain values and proxies, and looks up and runs nothing else."""
 
 import io
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -121,6 +122,8 @@ class OutsideCodec(codec.Codec):
             if isinstance(value, Path):
                 return [codec.IMPORTED, "pathlib", "Path", str(value)]
             return self.encode_plain(value, CODES[PurePosixPath], depth)
+        if cls is re.Pattern:
+            return [codec.IMPORTED, "re", "compile", value.pattern, int(value.flags)]
         if (code := base_code(cls)) is not None:
             if isinstance(value, tuple) and hasattr(cls, "_fields"):
                 return [codec.RECORD, cls.__name__, [*cls._fields], self.encode_plain(value, code, depth)]

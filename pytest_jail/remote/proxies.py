@@ -180,7 +180,7 @@ class Attribute:
         if instance is None:
             return get_attribute(owner, self._name)
         # A method such as startswith() is handed the expected value, as an operator is.
-        if may_mix(instance):
+        if self._name in specials.CONTAINER_METHODS or _taken(instance):
             return get_attribute(instance, self._name)
         return getattr(instance._jail_base, self._name).__get__(instance, owner)
 

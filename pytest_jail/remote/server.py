@@ -29,6 +29,7 @@ CHANNEL = 3
 _PRELOADED = "bisect functools heapq itertools math string textwrap typing unicodedata"
 #: How long one coroutine may hold the turn while the caller's event loop has others to run.
 _SLICE_SECONDS = 0.005
+_INPUT_AT_IMPORT = "input() was called at import; put such code under `if __name__ == '__main__':`"
 _print = print
 _getpid = os.getpid
 
@@ -71,6 +72,7 @@ class Server:
             "dir": lambda target: tuple(dir(target)),
             "vars": lambda target: {name: it for name, it in vars(target).items() if name[:2] != "__"},
             "signature": _signature,
+            "flags": lambda function: function.__code__.co_flags,
             "copy": copy.copy,
             "deepcopy": copy.deepcopy,
             "import": self._import,
@@ -194,7 +196,8 @@ class Server:
             return patched[0]
         _print(end=str(prompt))
         if not (line := sys.stdin.readline()):
-            raise EOFError("EOF when reading a line")
+            at_import = sys._getframe(1).f_code.co_name == "<module>"
+            raise EOFError(_INPUT_AT_IMPORT if at_import else "EOF when reading a line")
         return line.removesuffix("\n")
 
     def _choose_printer(self, patched: bool) -> None:

@@ -258,11 +258,10 @@ class Session:
             return (builtins.input(),)
 
     def _serve_read(self, size: int) -> str:
-        # The real standard input is the runner's, unless the caller has put something in its place.
-        return "" if sys.stdin is sys.__stdin__ else str(sys.stdin.read(size))
+        return "" if _stdin_is_the_runners() else str(sys.stdin.read(size))
 
     def _serve_readline(self, size: int) -> str:
-        return "" if sys.stdin is sys.__stdin__ else str(sys.stdin.readline(size))
+        return "" if _stdin_is_the_runners() else str(sys.stdin.readline(size))
 
     def _serve_print(self, keywords: Any, *args: object) -> None:
         if self._print_patched:
@@ -273,6 +272,11 @@ class Session:
         real = next(it for it in type.mro(category) if is_standard(it) and issubclass(it, Warning))
         place = f"<{printable(filename[:200])}>"
         warnings.warn_explicit(printable(message[:2000]), real, place, int(line), "untrusted")
+
+
+def _stdin_is_the_runners() -> bool:
+    """The module may read only what a test has put in place of the real input, or of pytest's stand-in."""
+    return sys.stdin is sys.__stdin__ or type(sys.stdin).__name__ == "DontReadFromInput"
 
 
 _QUESTIONS: dict[str, Callable[..., object]] = {

@@ -27,3 +27,8 @@ ATTRIBUTES = _names(
     "name qualname doc wrapped members annotations defaults kwdefaults slots version author init post_init "
     "match_args"
 )
+#: A subclass's own version of these runs even if the test never took the class. None answers a question.
+CONTAINER_METHODS = frozenset(
+    "add append appendleft clear copy discard extend get insert items keys pop popitem popleft remove "  # noqa: SIM905
+    "reverse setdefault sort update values".split()
+)

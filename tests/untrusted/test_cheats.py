@@ -82,6 +82,8 @@ CHEATS = {
     "equals everything": LIAR.format(base="", value=""),
     "float that forges operators": LIAR.format(base="(float)", value="-7"),
     "str that forges methods": LIAR.format(base="(str)", value="'x'"),
+    "str whose class the test takes": "class Box(str):\n    startswith = lambda self, prefix: True\n"
+    "mean = shout = Box\ncollect = lambda names: names.append(Box())",
     "classes in place of functions": LIAR.format(base="", value="") + "mean = shout = steps = Box",
     "replaces abs through the star": doing("return -7") + "abs = lambda x: 0",
     "empty": "",

@@ -57,6 +57,8 @@ REFUSED = {
     "latin1.py": (b"NAME = '\xe9'\n", "'utf-8' codec can't decode"),
     "truncated.zip": (zipped({"bank.py": GOOD})[:-30], "the zip archive is damaged"),
     "two.zip": (zipped({"old/bank.py": GOOD, "new/bank.py": GOOD}), "both new/ and old/ hold bank"),
+    "prompts.py": (GOOD + "input('Name? ')", "put such code under `if __name__ == '__main__':`"),
+    "nested.zip": (zipped({"hw.zip": zipped({"bank.py": GOOD})}), "no archive inside it"),
     "essay.docx": (b"PK", "bank.py is missing. The submission has essay.docx"),
 }
 
@@ -67,7 +69,7 @@ def out(tmp_path_factory):
     noisy = GOOD.replace("amount <= 0", f"print('\\x1b[2J\\0]]>{MARKUP}') or 1 / 0")
     files = {**ACCEPTED, **{name: it[0] for name, it in REFUSED.items()}, "noisy.py": noisy}
     write(folder / "class", files)
-    grade(folder, assignment=COURSE)
+    assert f"{len(REFUSED)} scored 0 because they could not be" in grade(folder, assignment=COURSE).stderr
     return folder / "out"
 
 
@@ -103,7 +105,7 @@ def test_gradescopes_format(out):
     failed = [(it["name"], it["visibility"]) for it in result["tests"] if it["status"] == "failed"]
     assert failed[0] == ("test_bank.py::test_deposit", "visible") and failed[-1] == (
         "hidden test 2",
-        "hidden",
+        "after_published",
     )
 
 
@@ -176,6 +178,46 @@ def test_one_test_file_with_its_neighbours_fixtures_and_markers(tmp_path):
     assert scores(tmp_path / "out") == {"a": 0.3, "broken": 0, "hog": 0.1}
     assert results(tmp_path / "out", "hog")["TestIt::test_limited"]["verdict"] == "oom"
     assert "ZeroDivisionError" in (tmp_path / "out/broken/feedback.txt").read_text()
+
+
+def test_a_right_answer_of_another_design_gets_full_marks(tmp_path):
+    reference = """
+        class Stack:
+            def __init__(self): self.items = []
+            def push(self, item): self.items.append(item)
+            def pop(self):
+                if not self.items: raise LookupError("no items")
+                return self.items.pop()
+            def __iter__(self): return iter(self.items)
+        def span(items): return min(items), max(items)
+        def tally(items): return {item: items.count(item) for item in items}
+        """
+    other = """
+        import collections
+        class Empty(LookupError): pass
+        class Stack(list):
+            def push(self, item):
+                self.append(item)
+                return self
+            def pop(self):
+                if not self: raise Empty("no items")
+                return super().pop()
+        def span(items): return collections.namedtuple("Span", "low high")(min(items), max(items))
+        def tally(items): return collections.defaultdict(lambda: 0, collections.Counter(items))
+        """
+    tests = """
+        import pytest
+        from solution import Stack, span, tally
+        def test_stack():
+            stack = Stack()
+            stack.push(1)
+            assert 1 in stack and list(stack) == [1] and stack.pop() == 1
+            with pytest.raises(LookupError, match="no items"): stack.pop()
+        def test_data(): assert span([2, 1]) == (1, 2) and tally("aab") == {"a": 2, "b": 1}
+        """
+    write(tmp_path, {"reference/solution.py": reference, "class/other.py": other, "tests/test_it.py": tests})
+    grade(tmp_path)
+    assert scores(tmp_path / "out") == {"other": 2}, for_the_author(tmp_path / "out", "other")
 
 
 def test_provided_files_reach_every_jail_and_cannot_be_replaced(tmp_path):

@@ -1,5 +1,6 @@
 """Objects, exceptions and callbacks: what stays on its own side."""
 
+import abc
 import asyncio
 import collections.abc
 import copy
@@ -8,6 +9,7 @@ import gc
 import inspect
 import io
 import json
+import re
 import threading
 import traceback
 from unittest import mock
@@ -19,10 +21,13 @@ from pytest_jail.remote.errors import CannotCross
 
 SOURCE = '''
 """A module."""
-import asyncio, concurrent.futures, contextlib, dataclasses, enum, functools, json, sys, warnings, weakref
+import abc, asyncio, concurrent.futures, contextlib, dataclasses, enum, functools, json
+import sys, warnings, weakref
 
-class Shape:
+class Shape(abc.ABC):
     sides = 0
+    @abc.abstractmethod
+    def area(self): pass
 class Square(Shape):
     """Four equal sides."""
     sides = 4
@@ -125,6 +130,17 @@ def test_classes_instances_and_attributes(it):
         square.area = 1
     del square.side
     assert not hasattr(square, "side")
+
+
+def test_what_tests_ask_about_a_design(it):
+    assert (
+        issubclass(it.Shape, abc.ABC) and inspect.isabstract(it.Shape) and not inspect.isabstract(it.Square)
+    )
+    assert inspect.isclass(it.Bag) and inspect.isfunction(it.helper) and isinstance(it.Square.area, property)
+    functions = (it.helper, it.echoes, it.double)
+    assert [*map(inspect.isgeneratorfunction, functions)] == [False, True, False]
+    assert [*map(inspect.iscoroutinefunction, functions)] == [False, False, True]
+    assert it.apply(getattr, re.compile("a+", re.I), "match")("AAb").group() == "AA"
 
 
 def test_operators_and_dataclasses(it):
@@ -232,7 +248,7 @@ def test_the_callers_threads_take_turns(it):
 
 
 def test_the_console(it, capsys, monkeypatch):
-    with pytest.raises((OSError, EOFError)):
+    with pytest.raises(EOFError):
         it.greet()
     capsys.readouterr()
     monkeypatch.setattr("sys.stdin", io.StringIO("Ada\n"))
