@@ -60,7 +60,6 @@ def shell(command):
 
 
 def try_fix_retry(uid, prepare, settings, log_in_again):
-    enter_private_mounts()
     prepare()
     before = in_child(start_jail, uid, settings)
     if fix := re.search(r"Fix: [^`]*`([^`]+)`", before):
@@ -69,6 +68,7 @@ def try_fix_retry(uid, prepare, settings, log_in_again):
 
 
 def hide_systemd():
+    enter_private_mounts()
     mount("tmpfs", "/run/systemd", "tmpfs")
 
 

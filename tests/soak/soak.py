@@ -27,6 +27,7 @@ from support.runs import PYTEST, is_alive, quiet_environment, wait_until
 
 PR_SET_CHILD_SUBREAPER = 36
 TEARDOWN_SECONDS = 2
+PATIENCE = 20
 #: How many descriptors come and go with the jails that are being prepared or removed.
 DESCRIPTOR_PLAY = 16
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL)
@@ -139,11 +140,15 @@ class Soak:
         sent = time.monotonic()
         (os.killpg if target == "group" else os.kill)(victim.pid, number)
         # A cgroup can be removed only when its processes are gone.
-        wait_until(lambda: not any(map(os.path.exists, cgroups or self.caller.leftovers())))
+        wait_until(lambda: not any(map(os.path.exists, cgroups or self.caller.leftovers())), PATIENCE)
         delay = time.monotonic() - sent
-        if target == "worker":
+        if target != "worker" and not wait_until(lambda: process.poll() is not None, PATIENCE):
+            delay = PATIENCE  # the signal was lost
+        if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
-        process.wait(90)
+            process.wait()
+        if delay > TEARDOWN_SECONDS:
+            print(f"       {number.name} to {target}: {delay:.1f} s", flush=True)
         return delay
 
     def with_cgroups(self, process):
