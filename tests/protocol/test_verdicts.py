@@ -179,3 +179,32 @@ def test_output_streams_live_and_ctrl_c_tears_fixtures_down(project, caller):
         rest = process.stdout.read()
     assert process.returncode == pytest.ExitCode.INTERRUPTED
     assert re.findall(r"(\w+) down", rest) == ["narrow", "wide"]
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came with pytest 9")
+def test_ctrl_c_ends_the_run_even_if_the_jail_has_broken(project):
+    conftest = """
+        import os, select, signal
+
+        def pytest_jail_started(pid):
+            global init
+            init = os.pidfd_open(pid)
+
+        def pytest_runtest_logreport(report):
+            if report.when == "call":
+                signal.pidfd_send_signal(init, signal.SIGKILL)
+                select.select([init], [], [], 10)
+                raise KeyboardInterrupt
+    """
+    source = """
+        import time
+
+        def test_first(subtests):
+            with subtests.test(): pass
+            time.sleep(60)
+
+        def test_never(): pass
+    """
+    result = run(write(project, conftest=conftest, test_it=source), "--jail")
+    assert result.exit_code == pytest.ExitCode.INTERRUPTED
+    assert "test_never" not in result.outcomes()

@@ -147,10 +147,9 @@ class Attempt:
                 self._conclude(transcript, tenant, False, Verdict.BROKEN, str(error))
             except KeyboardInterrupt:
                 self.stays = False
-                try:
+                # The interrupt may have cut a talk with the jail short, and no error of that may replace it.
+                with contextlib.suppress(Exception), contextlib.closing(self):
                     tenant.wind_up(interrupt=True)
-                finally:
-                    self.close()
                 raise
         if transcript.stop and when not in transcript.phases:
             stop, transcript.stop = transcript.stop, None
