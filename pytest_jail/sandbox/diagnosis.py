@@ -121,12 +121,11 @@ def _refusal(operation: str) -> tuple[str, str] | None:
 def _cgroup(errno: int) -> tuple[str, str] | None:
     version, directories = discovery.locate()
     if not version:
-        mount = f"`sudo mount -t cgroup2 none {_CGROUPS}`"
-        return "no cgroup file system is mounted", _PRIVILEGED if _in_container() else mount
+        return "no cgroup file system is mounted", _mount_fix(f"sudo mount -t cgroup2 none {_CGROUPS}")
     own = list(dict.fromkeys(directories.values()))
     if read_only := [discovery.lineage(it)[-1] for it in own if os.statvfs(it).f_flag & os.ST_RDONLY]:
         remount = " && ".join(f"sudo mount -o remount,bind,rw {it}" for it in read_only)
-        return "the cgroup file system is read-only", _PRIVILEGED if _in_container() else f"`{remount}`"
+        return "the cgroup file system is read-only", _mount_fix(remount)
     if errno == EAGAIN:
         return "an enclosing cgroup allows no more below it", "raise its cgroup.max.descendants and depth"
     if (uid := os.geteuid()) == 0 or errno not in (0, EACCES, EPERM):
@@ -152,6 +151,12 @@ def _cgroup(errno: int) -> tuple[str, str] | None:
             f"`sudo apt-get install dbus-user-session && sudo systemctl restart user@{uid}`",
         )
     return f"{cause}, whose own systemd gave no scope", f"`sudo systemctl restart user@{uid}`"
+
+
+def _mount_fix(command: str) -> str:
+    # Not every container can be recognised.
+    fix = _PRIVILEGED if _in_container() else f"`{command}`; in a container, {_PRIVILEGED}"
+    return f"{fix}; or leave such limits unset"
 
 
 def _by_hand(paths: str) -> str:

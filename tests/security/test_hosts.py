@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import filters
 from support.callers import mount
-from support.host import require
+from support.host import program, require
 from support.runs import PYTEST, quiet_environment
 
 from pytest_jail.native.linux import MS_BIND
@@ -138,13 +138,16 @@ def test_ubuntus_apparmor_rule_is_named(monkeypatch):
 
 
 def test_each_fix_mends_its_host_under_real_systemd():
+    for name in ("qemu-system-x86_64", "busybox", "cpio", "systemctl", "dbus-daemon", "useradd"):
+        program(name)
     guest = [sys.executable, HERE.parent / "guest/run.py", "--systemd", sys.executable, HERE / "bad_hosts.py"]
     hosts = json.loads(subprocess.run(guest, stdout=subprocess.PIPE, check=True).stdout)
     system_scope, user_scope = "0::/system.slice/pytest-jail-", "/user@1500.service/app.slice/pytest-jail-"
     assert hosts.pop("root")[0].startswith(system_scope)
     expected = {
         "no session": ("whose own systemd is not running", user_scope),
-        "controller not delegated": ("systemd does not delegate io to users", user_scope),
+        # The controller arrives, but the guest has no disk to use it on.
+        "controller not delegated": ("systemd does not delegate io to users", "shows no disk"),
         "no user namespaces": ("user.max_user_namespaces is 0", user_scope),
         "user namespaces for root": ("kernel.unprivileged_userns_clone is 0", user_scope),
         "read-only": ("the cgroup file system is read-only", "0::/alone/pytest-jail-"),
