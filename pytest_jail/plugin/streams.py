@@ -186,6 +186,8 @@ class Streams:
 
     def adopt(self, read_captured: Callable[[], tuple[str, str]] | None) -> None:
         """Point Python's streams at the pipes. ``read_captured`` asks pytest what they have carried."""
+        for layout in self._layouts:
+            _discard_buffered(layout.real_stream)
         for stream, fd in self._in_memory:
             _redirect(stream, fd)
         for layout in self._layouts:
@@ -194,10 +196,9 @@ class Streams:
                 buffer = getattr(stream, "buffer", None)
                 with contextlib.suppress(AttributeError):
                     getattr(buffer, "raw", buffer).tell = int  # type: ignore[union-attr]
-        if self._layouts[0].captured_stream is None:
-            with contextlib.suppress(AttributeError, OSError, ValueError):
-                sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-        elif read_captured:
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            self._layouts[0].real_stream.reconfigure(line_buffering=True)
+        if self._layouts[0].captured_stream is not None and read_captured:
             internals.divert_captured(self._config, read_captured)
 
     def flush(self) -> None:
@@ -206,6 +207,17 @@ class Streams:
                 layout.real_stream.flush()
             except (OSError, ValueError):
                 continue
+
+
+def _discard_buffered(stream: Any) -> None:
+    """What a hook or a wide fixture printed just before the fork is pytest's to write, and only once."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        raw = stream.buffer.raw
+        raw.write = len
+        try:
+            stream.flush()
+        finally:
+            del raw.write
 
 
 def _redirect(stream: Any, fd: int) -> None:

@@ -50,7 +50,14 @@ def test_results(case):
     ],
 )
 def test_results_under_options(case, options):
-    compare(case("results"), *options.split(), modes=["--jail"])
+    # A jail writes each line at once, so that a kill loses none. Plain pytest must too, to keep that order.
+    compare(case("results"), *options.split(), modes=["--jail"], env={"PYTHONUNBUFFERED": "1"})
+
+
+def test_what_a_wide_fixture_prints_into_a_pipe_appears_once(project):
+    fixture = "import pytest\n@pytest.fixture(scope='module')\ndef wide(): print('once')\n"
+    write(project, test_it=fixture + "def test_it(wide): pass")
+    assert compare(project, "-s", modes=["--jail"]).output.count("once") == 1
 
 
 def test_conftest_hooks(case):

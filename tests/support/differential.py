@@ -74,6 +74,7 @@ def environment(**more):
     inherited = [more.pop("PYTHONPATH", None), os.environ.get("PYTHONPATH")]
     path = [*filter(None, inherited), str(Path(__file__).parents[1])]
     fixed = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": os.pathsep.join(path), "COLUMNS": "120"}
+    kept.pop("PYTHONUNBUFFERED", None)
     return {**kept, **fixed, "PYTHONHASHSEED": "0", **more}
 
 
