@@ -7,6 +7,7 @@ from _weakref import ref
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pytest_jail.native import linux, portable
 from pytest_jail.native._native import ffi, lib
 
 
@@ -115,17 +116,16 @@ def start_keeper() -> tuple[int, Socket]:
     import fcntl
 
     ours, theirs = socket_pair()
-    image = os.memfd_create("pytest-jail", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    image = portable.memfd_create("pytest-jail")
     try:
         os.write(image, init_program())
-        fcntl.fcntl(image, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
-        pid = os.posix_spawn(
+        fcntl.fcntl(image, linux.F_ADD_SEALS, linux.F_SEAL_WRITE | linux.F_SEAL_GROW | linux.F_SEAL_SHRINK)
+        pid = portable.spawn_apart(
             f"/proc/self/fd/{image}",
             ["pytest-jail"],
             {},
             file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)],
             setsigdef=_signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP},
-            setsid=True,
         )
     except BaseException:
         ours.close()

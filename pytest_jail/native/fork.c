@@ -167,14 +167,15 @@ static int fork_once(const char *message, size_t length, const int *fds, int cou
     memcpy(request->fds, fds, count * sizeof *fds);
     request->count = count;
     PyGILState_STATE lock = PyGILState_Ensure();
-    PyOS_BeforeFork();
+    /* Around Python's fork hooks too, which would print and drop a KeyboardInterrupt. */
     uint64_t mask = mask_signals(-1);
+    PyOS_BeforeFork();
     int is_child = admit(request, own, size, twice);
-    mask_signals(mask);
     if (is_child)
         PyOS_AfterFork_Child();
     else
         PyOS_AfterFork_Parent();
+    mask_signals(mask);
     PyGILState_Release(lock);
     free(request);
     return is_child;

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
+from pytest_jail.native import portable
 from pytest_jail.native._native import ffi, lib
 
 KILL_THREAD = 0x00000000
@@ -102,7 +103,7 @@ def export(
             # Each struct scmp_arg_cmp is three words, and the first holds two little-endian ints.
             words = [word for it in comparisons for word in (it.argument | it.operator << 32, *it[2:])]
             _check(add(context, action, number, len(comparisons), words))
-        with open(os.memfd_create("seccomp"), "rb", buffering=0) as file:
+        with open(portable.memfd_create("seccomp"), "rb", buffering=0) as file:
             _check(_function("export_bpf")(context, file.fileno()))
             file.seek(0)
             return file.readall()

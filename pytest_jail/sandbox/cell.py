@@ -1,6 +1,5 @@
 """One single-use jail. plan.py has the map of its processes."""
 
-import _signal
 import _thread
 import contextlib
 import errno
@@ -11,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_jail.errors import JailError
-from pytest_jail.native import channel, linux
+from pytest_jail.native import channel, linux, portable
 from pytest_jail.native.steps import MOST_RECEIVED, Program, Register, call, received
 from pytest_jail.sandbox import census, entry, host
 from pytest_jail.sandbox.cgroups.base import Counters
@@ -253,11 +252,10 @@ class Cell:
                 return
             if self._init.replaced:
                 with contextlib.suppress(ProcessLookupError):
-                    _signal.pidfd_send_signal(self._pidfd, number)
+                    portable.pidfd_send_signal(self._pidfd, number)
             else:
-                self._init.run(
-                    Program([call("kill", pid, number, tolerate=[errno.ESRCH], to="send a signal")])
-                )
+                with contextlib.suppress(JailError):  # the init's death has killed the process already
+                    self._init.run(Program([call("kill", pid, number, tolerate=[errno.ESRCH])]))
 
     def kill(self) -> None:
         """Kill every process but the init, and wait until they are gone. The jail and its files live on."""

@@ -1,7 +1,7 @@
 """Removing a run's cgroups and directories: at its end, after its death, or once they are stale.
 
 A run holds a lock on each directory that it made, so a directory that nobody holds is stale.
-This module also runs alone after its owner was killed, so it imports nothing native.
+This module also runs alone after its owner was killed, so it does not import the extension.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import sys
 import time
 from collections.abc import Iterable
 
+from pytest_jail.native import portable
 from pytest_jail.sandbox import host
 from pytest_jail.sandbox.cgroups import discovery, leaf
 
@@ -69,13 +70,13 @@ def _kill_members(path: str) -> None:
         pidfds = {}
         for pid in members[:256]:
             with contextlib.suppress(OSError):
-                pidfds[pid] = os.pidfd_open(int(pid))
+                pidfds[pid] = portable.pidfd_open(int(pid))
                 stack.callback(os.close, pidfds[pid])
         # A pid that is still a member now was not given to a stranger before its pidfd was opened.
         doomed = [pidfds[pid] for pid in host.read(f"{path}/cgroup.procs").split() if pid in pidfds]
         for pidfd in doomed:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                portable.pidfd_send_signal(pidfd, signal.SIGKILL)
         with contextlib.suppress(FileNotFoundError):
             host.write(f"{path}/freezer.state", "THAWED")
         if doomed:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import _cffi_backend
 
 from pytest_jail.errors import JailError
-from pytest_jail.native import channel
+from pytest_jail.native import channel, portable
 from pytest_jail.sandbox import runtime
 from pytest_jail.sandbox.cell import Cell
 from pytest_jail.sandbox.estate import loader_environment
@@ -41,14 +41,13 @@ class Zygote:
             ours, theirs = channel.socket_pair()
             self._errors, sink = os.pipe()
             try:
-                pid = os.posix_spawn(
+                pid = portable.spawn_apart(
                     sys.executable,
                     [sys.executable, "-I", "-c", _START, self._entry, *places],
                     {"LANG": "C.UTF-8", **loader_environment()},
                     file_actions=[
                         (os.POSIX_SPAWN_DUP2, *it) for it in ((theirs.fileno(), 0), (sink, 1), (sink, 2))
                     ],
-                    setsid=True,
                     setsigmask=(),
                 )
             finally:

@@ -31,6 +31,6 @@ def test_the_first_example(caller, tmp_path, busybox_root, foreign):
     done = caller.run(
         [sys.executable, "-m", "pytest", "-v", "-p", "no:randomly", *flags], cwd=caller.own(tmp_path)
     )
-    assert re.findall(r"::test_\w+ ([A-Z-]+)", done.stdout) == ["PASSED", "XFAIL", "THROTTLED"], done.stdout
+    assert re.findall(r"::test_\w+ ([A-Z]+)", done.stdout) == ["PASSED", "XFAIL", "THROTTLED"], done.stdout
     assert re.search(r"OOM-KILLED \S+ - out of memory: limit 64 MiB, peak 64 MiB", done.stdout)
     assert done.returncode == 0
