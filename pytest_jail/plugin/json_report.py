@@ -3,9 +3,12 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import pytest
+
+from pytest_jail.atomic import replacing
 
 VERSION = 1
 _FIELDS = (
@@ -40,19 +43,9 @@ def write(path: str, host: Mapping[str, object], tests: Iterable[tuple[str, str,
         for nodeid, outcome, record in tests
     )
     text = f'{{"version": {VERSION}, "host": {json.dumps(host)}, "tests": [\n' + ",\n".join(lines) + "\n]}\n"
-    if _is_special(path):
-        with open(path, "w", encoding="ascii") as file:
-            file.write(text)
-        return
-    path = os.path.realpath(path)
-    partial = f"{path}.{os.urandom(4).hex()}.tmp"
-    try:
-        with open(partial, "x", encoding="ascii") as file:
-            file.write(text)
-        os.replace(partial, path)
-    finally:
-        if os.path.exists(partial):
-            os.unlink(partial)
+    destination = nullcontext(path) if _is_special(path) else replacing(os.path.realpath(path))
+    with destination as name, open(name, "w", encoding="ascii") as file:
+        file.write(text)
 
 
 def _is_special(path: str) -> bool:

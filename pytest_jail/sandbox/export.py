@@ -12,6 +12,7 @@ import stat
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from pytest_jail.atomic import replacing
 from pytest_jail.errors import JailError
 from pytest_jail.sandbox import safe_files
 from pytest_jail.sandbox.changes import Mark, compare
@@ -36,7 +37,6 @@ def export_layer(cell: Cell, path: str | os.PathLike[str]) -> None:
         raise JailError(f"cannot export to {os.fspath(path)}: it is not a regular file")
     if not os.access(f"{(folder := os.path.dirname(target))}/", os.W_OK):
         raise JailError(f"cannot export to {os.fspath(path)}: {folder} is missing or not writable")
-    partial = os.path.join(folder, f".pytest-jail-{os.urandom(6).hex()}")
 
     def job(written: Written) -> None:
         with open(partial, "wb") as file:
@@ -48,13 +48,9 @@ def export_layer(cell: Cell, path: str | os.PathLike[str]) -> None:
                 writer.finish()
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, target)
 
-    try:
+    with replacing(target) as partial:
         examine(cell, f"export to {os.fspath(path)}", job)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(partial)
 
 
 class Copier:
