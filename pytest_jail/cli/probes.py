@@ -1,6 +1,5 @@
-"""The doctor's checks. Each acts in a real jail, on canaries of its own, and is bounded if its guard fails."""
+"""The doctor's checks. Each acts in a real jail on canaries of its own, bounded in case its guard fails."""
 
-import contextlib
 import errno
 import mmap
 import os
@@ -8,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -176,7 +175,10 @@ def _cpu_time(lab: _Lab) -> bool:
 
 
 def _disk(lab: _Lab) -> bool:
-    return lab.verdict(lambda: Path("/tmp/flood").write_bytes(bytes(2 * _MIB)), Settings(disk=_MIB)) is Verdict.DISK
+    return (
+        lab.verdict(lambda: Path("/tmp/flood").write_bytes(bytes(2 * _MIB)), Settings(disk=_MIB))
+        is Verdict.DISK
+    )
 
 
 def _output(lab: _Lab) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pytest_jail.native import libseccomp
 from pytest_jail.native.libseccomp import Comparison, Rule
+from pytest_jail.sandbox import strict_json
 from pytest_jail.values import suggest
 
 LARGEST_PROFILE = 1 << 20
@@ -122,7 +123,7 @@ def _load(setting: str) -> object:
     if len(text) > LARGEST_PROFILE:
         raise ValueError(f"it is larger than {LARGEST_PROFILE >> 20} MiB")
     try:
-        document = json.loads(text, object_pairs_hook=_without_repeats)
+        document = strict_json.loads(text, _REMARKS)
     except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
         raise ValueError(f"it is not valid JSON: {error}") from None
     if isinstance(document, dict) and "ociVersion" in document:
@@ -130,18 +131,13 @@ def _load(setting: str) -> object:
     return document
 
 
-def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    fields: dict[str, object] = {}
-    for key, value in pairs:
-        if key in fields and fields[key] != value and key not in _REMARKS:
-            raise ValueError(f"one object has two values for {key!r}")
-        fields[key] = value
-    return fields
-
-
 def _action(entry: _Object, key: str, errno_key: str) -> int:
     action = entry.choice(key, _ACTIONS)
     if action not in (libseccomp.ERRNO, libseccomp.TRACE):
+        if entry.number(f"{errno_key}Ret", 4094, 0) or entry.get(errno_key, str, ""):
+            raise ValueError(
+                f"{entry.place(key)} returns no errno; remove {errno_key}Ret or use SCMP_ACT_ERRNO"
+            )
         return action
     if entry.get(errno_key, str, ""):
         numbers = {name: getattr(errno, name) for name in dir(errno) if name.startswith("E")}

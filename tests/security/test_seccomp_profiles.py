@@ -107,6 +107,7 @@ def test_file_as_editors_save_it(tmp_path, encoding):
         (denying(names=["mkdir\0at"]), "is not a system call's name"),
         (denying(names=["Read "], action="SCMP_ACT_ALLOW"), "'Read ' is not a system call's name"),
         (denying(names=[PROBE] * 5000), "more than 4096 rules"),
+        (denying(action="SCMP_ACT_ALLOW", errnoRet=1), "returns no errno"),
         (denying(errnoRet=True), "errnoRet must be a whole number"),
         (denying(errno="EPREM"), "did you mean 'EPERM'"),
         (denying(args=[argument(6, "EQ", 0)]), r"args\[0\].index must be from 0 to 5"),
