@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -362,7 +363,8 @@ class Jail:
 def private_paths(project: FilePath) -> tuple[str, ...]:
     """What to hide so that a project is not seen, even if it lies in a directory that is shown."""
     path = os.fspath(project)
-    return () if path in ("/", "/usr", "/etc") else (path,)
+    is_the_systems = re.fullmatch(r"/|/etc|/usr(/local)?(/s?bin|/share|/lib\w*(/[\w-]+-linux-\w+)?)?", path)
+    return () if is_the_systems else (path,)
 
 
 def _as_snapshot(given: "Snapshot | FilePath") -> "Snapshot":

@@ -17,7 +17,7 @@ _LAST_LINE = 1_000_000
 Send = Callable[[list[object]], None]
 
 
-def _running() -> Any:
+def running() -> Any:
     coverage = getattr(sys.modules.get("coverage"), "Coverage", None)
     return coverage and coverage.current()
 
@@ -39,7 +39,7 @@ class CoverageSender:
     @classmethod
     def start(cls, send: Send) -> "CoverageSender | None":
         """None unless coverage is being measured."""
-        coverage = _running()
+        coverage = running()
         return cls(coverage, send) if coverage else None
 
     def flush(self, subprocesses: bool = False) -> None:
@@ -94,7 +94,7 @@ class CoverageReceiver:
     def receive(self, data: object) -> None:
         """Take what a ``CoverageSender`` sent. Raises Garbled."""
         context, arcs, files, tracers = conform(data, _MEASURED)
-        coverage = _running()
+        coverage = running()
         if not coverage or arcs != bool(coverage._collector.branch):
             return
         self._join(coverage._collector)

@@ -23,10 +23,11 @@ _OWN_FRAMES = (__name__, "pytest_jail.plugin.protocol")
 #: For each module, the names that must be in it. ``Class.name`` may also be an instance's attribute.
 _NEEDED = {
     "_pytest.config": "create_terminal_writer",
-    "_pytest.runner": "call_and_report SetupState.stack SetupState.teardown_exact",
+    "_pytest.runner": "call_and_report _update_current_test_var SetupState.stack SetupState.teardown_exact",
     "_pytest.fixtures": "TopRequest._fillfixtures FixtureRequest._fixture_defs FixtureDef._finalizers "
     "FixtureDef._scope FixtureDef.cached_result FixtureDef.finish FuncFixtureInfo.name2fixturedefs",
-    "_pytest.python": "Function._request Function._fixtureinfo Function._initrequest",
+    "_pytest.python": "Function._request Function._fixtureinfo Function._initrequest "
+    "get_direct_param_fixture_func",
     "_pytest.nodes": "Item._report_sections",
     "_pytest.capture": "CaptureManager._global_capturing CaptureManager.read_global_capture "
     "CaptureResult MultiCapture.readouterr FDCaptureBase.syscapture "
@@ -36,6 +37,8 @@ _NEEDED = {
     "_pytest.faulthandler": "fault_handler_stderr_fd_key",
     "_pytest.junitxml": "xml_key LogXML.global_properties LogXML.node_reporter",
     "_pytest.skipping": "evaluate_skip_marks evaluate_xfail_marks xfailed_key Xfail",
+    "_pytest.unraisableexception": "unraisable_exceptions",
+    "_pytest.threadexception": "thread_exceptions",
     "_pytest.tmpdir": "TempPathFactory._basetemp",
     "_pytest._io.terminalwriter": "TerminalWriter._file",
     "pluggy": "PluginManager._inner_hookexec",
@@ -103,6 +106,33 @@ def with_function(method: pluggy.HookImpl, function: Callable[..., object]) -> p
 def run_phase(item: pytest.Item, when: str, **arguments: object) -> pytest.TestReport:
     """Call a phase's hook, make its report and offer its exception to debuggers. Log nothing."""
     return _private("runner").call_and_report(item, when, False, **arguments)  # type: ignore[no-any-return]
+
+
+def announce_call(item: pytest.Item) -> None:
+    """Set PYTEST_CURRENT_TEST."""
+    _private("runner")._update_current_test_var(item, "call")
+
+
+def stray_exceptions(config: pytest.Config) -> Callable[[], bool]:
+    """A function that tells whether pytest holds unraisable or threads' exceptions to report."""
+    keys = (
+        _private("unraisableexception").unraisable_exceptions,
+        _private("threadexception").thread_exceptions,
+    )
+    return functools.partial(any, [config.stash[key] for key in keys if key in config.stash])
+
+
+def take_identity(item: Any, other: Any) -> None:
+    """Make an item whose hooks are under way into another, keeping what those hooks have stored on it."""
+    kept = {name: getattr(item, name) for name in ("stash", "_store", "_report_sections", "_request")}
+    slots = {name for kind in type(other).__mro__ for name in vars(kind).get("__slots__", ())}
+    entry = item.session._setupstate.stack.pop(item)
+    item.__dict__ = dict(vars(other))
+    for name in slots - {"__dict__"}:
+        setattr(item, name, getattr(other, name))
+    for name, value in kept.items():
+        setattr(item, name, value)
+    item.session._setupstate.stack[item] = entry
 
 
 def drop_own_frames(call: pytest.CallInfo[None]) -> None:
@@ -234,6 +264,25 @@ def is_ready(item: pytest.Item, fixture: Fixture) -> bool:
         return cached is not None and (cached[1] is wanted or bool(cached[1] == wanted))
     except (ValueError, RuntimeError):
         return False
+
+
+def ready_arguments(item: Any) -> dict[str, object] | None:
+    """The values of all the item's fixtures, or None if getting one would run any code."""
+    values = {}
+    for name in item.fixturenames:
+        if name == "request" or not (definitions := _definitions(item, name)):
+            return None
+        fixture = Fixture(name, definitions[-1], 0)
+        if _scope_of(item, name) != "function":
+            cached: Any = fixture.definition.cached_result
+            if not is_ready(item, fixture) or cached[2] is not None:
+                return None
+            values[name] = cached[0]
+        elif fixture.definition.func is _private("python").get_direct_param_fixture_func:
+            values[name] = parameter(item, fixture)
+        else:
+            return None
+    return values
 
 
 def is_skipped(item: pytest.Item) -> bool:

@@ -9,7 +9,7 @@ import pytest
 from support.command import PATIENCE, eventually
 
 import pytest_jail
-from pytest_jail import JailError, SettingError
+from pytest_jail import Jail, JailError, SettingError
 
 #: 100 MiB at most, so that the machine is safe even if the limit fails.
 BOMB = "head -c 104857600 /dev/zero | tail >/dev/null"
@@ -133,3 +133,10 @@ def test_update_changes_only_what_it_names_and_only_limits(make):
         jail.update(network="host")
     jail.reset()
     assert jail.limits.memory_bytes == 512 << 20
+
+
+@pytest.mark.parametrize("folder", ["/", "/usr/bin", "/usr/lib"])
+def test_a_system_directory_is_not_taken_for_a_project_to_hide(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    with Jail() as jail:
+        assert jail.run(["echo", "here"]).stdout == b"here\n"

@@ -157,3 +157,75 @@ def test_ctrl_c_amid_a_stretch(project, caller):
         rest = process.stdout.read()
     assert process.returncode == pytest.ExitCode.INTERRUPTED
     assert "wide down" in rest and "3 passed" in rest
+
+
+BARE = """
+    import logging, os, sys, threading, time, warnings, pytest
+
+    @pytest.fixture(scope="module")
+    def wide(): return "wide"
+
+    @pytest.mark.parametrize("turn", range(6))
+    def test_first(turn, wide):
+        assert wide == "wide" and os.environ["PYTEST_CURRENT_TEST"].endswith(f"test_first[{turn}] (call)")
+
+    def test_prints(): print("out", flush=True); print("err", file=sys.stderr)
+    def test_logs(): logging.warning("logged")
+    def test_warns(): warnings.warn("careful")
+    def test_returns(): return 1
+    def test_skips(): pytest.skip("not today")
+    def test_xfails(): pytest.xfail("known")
+    def test_fixture(capsys): print("x"); assert capsys.readouterr().out == "x\\n"
+    def test_sleeps(): time.sleep(0.05)
+
+    def test_thread():
+        class Failing(threading.Thread):
+            def __repr__(self): return "failing"
+            def run(self): 1 / 0
+        (thread := Failing(name="T")).start()
+        thread.join()
+
+    def test_unraisable():
+        class Broken:
+            def __del__(self): 1 / 0
+        Broken()
+
+    class TestClass:
+        def test_one(self): self.seen = True
+        def test_two(self): assert not hasattr(self, "seen")
+
+    @pytest.mark.parametrize("turn", range(24))
+    def test_fails(turn, wide):
+        if turn % 8 == 7:
+            print("before"); logging.error("it")
+            assert [turn, wide] == [turn, "narrow"]
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["-s"], ["-Werror"], ["-l", "--maxfail=2"]], ids=" ".join)
+def test_bare_tests_give_plain_results(project, flags):
+    compare(write(project, test_it=BARE), "-rA", *flags, modes=["--jail"])
+
+
+def test_a_bare_test_is_called_from_an_understudy_and_keeps_its_own_time(project):
+    source = """
+        import os, time, traceback, pytest
+
+        @pytest.mark.parametrize("turn", range(6))
+        def test_it(turn):
+            time.sleep(0.1)
+            if turn == 4:
+                assert not any("understudy" in it.filename for it in traceback.extract_stack())
+            if turn == 5:
+                os.abort()
+    """
+    conftest = """
+        def pytest_terminal_summary(terminalreporter):
+            [failed] = (it for it in terminalreporter.stats["failed"] if it.nodeid.endswith("[4]"))
+            earlier = terminalreporter.stats["passed"][-1]
+            assert earlier.duration >= 0.1 and failed.duration >= 0.1 and failed.start >= earlier.stop
+    """
+    result = run(write(project, test_it=source, conftest=conftest), "--jail")
+    assert list(result.outcomes().values()) == ["passed"] * 4 + ["failed"] * 2
+    assert result.verdicts()["test_it[5]"] == "crashed"
+    assert "2 failed, 4 passed" in result.output

@@ -90,7 +90,7 @@ class Attempt:
         self.transcript = Transcript(run, tenant, item, self._settings)
         tenant.begin(
             [
-                "run",
+                tenant.command,
                 run.position(item),
                 run.position(self._nextitem),
                 self.stays,

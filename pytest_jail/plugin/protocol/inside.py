@@ -30,7 +30,7 @@ __tracebackhide__ = True
 KILLS = {kind.__name__: kind for kind in errors.Killed.__subclasses__()}
 _STANDARD = frozenset(("outcome", "longrepr", "when", "sections", "duration", "start", "stop"))
 _IDENTITY = frozenset(("nodeid", "_id", "location", "keywords", "user_properties"))
-_exit = posix._exit
+leave = posix._exit
 #: In a form that libraries which freeze time do not recognise and replace.
 clock = functools.partial(time.perf_counter)
 
@@ -102,33 +102,34 @@ class Inside:
                     self._run.timers.stop()
                     self._run.timers.timeout = None
             while self._stays:
-                self._obey(*self._link.command())
+                self._obey(*self._next_command())
         except (KeyboardInterrupt, pytest.exit.Exception) as stop:
             self._stop(stop)
         except BaseException:
             self._link.send("broken", traceback.format_exc())
         finally:
-            _exit(0)
+            leave(0)
 
-    def _obey(
-        self,
-        command: str,
-        position: int = 0,
-        following: int | None = None,
-        stays: bool = False,
-        failed: int = 0,
-        location: Sequence[object] = (),
-    ) -> None:
+    def _next_command(self) -> list[Any]:
+        return self._link.command()  # type: ignore[no-any-return]
+
+    def _obey(self, command: str, *orders: Any) -> None:
         if command == "end":
             self._stop(None)
+        item = self._take_orders(*orders)
+        warnings.filters[:] = self._run.warning_filters  # type: ignore[index]
+        internals.leave_for(item)
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=self._nextitem)
+
+    def _take_orders(
+        self, position: int, following: int | None, stays: bool, failed: int, location: Sequence[object]
+    ) -> pytest.Item:
         items = self._session.items
         self._nextitem, self._stays = None if following is None else items[following], stays
-        warnings.filters[:] = self._run.warning_filters  # type: ignore[index]
         self._session.testsfailed = failed
         # Working this out again would touch many pages.
         vars(items[position])["location"] = tuple(location)
-        internals.leave_for(items[position])
-        items[position].ihook.pytest_runtest_protocol(item=items[position], nextitem=self._nextitem)
+        return items[position]
 
     def _protocol(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
         return self._run.call(name, self._around_the_test(methods), arguments, first)
@@ -162,10 +163,14 @@ class Inside:
         return internals.run_phase(self._item, "setup")
 
     def _finish_test(self, setup: pytest.TestReport) -> None:
-        item, nextitem = self._item, self._nextitem
         self._send_phase(setup)
-        if setup.passed and not self._config.option.setuponly:
-            self._send_phase(internals.run_phase(item, "call"))
+        calls = setup.passed and not self._config.option.setuponly
+        self._finish_after_call(internals.run_phase(self._item, "call") if calls else None)
+
+    def _finish_after_call(self, call: pytest.TestReport | None) -> None:
+        item, nextitem = self._item, self._nextitem
+        if call:
+            self._send_phase(call)
         internals.tear_down_towards(self._session, nextitem if self._stays else None)
         self._send_phase(internals.run_phase(item, "teardown", nextitem=nextitem))
         if self._stays:
@@ -215,7 +220,7 @@ class Inside:
             self._link.send_after_output("stop", str(reason.msg), None if code is None else int(code))
         else:
             self._link.send_after_output("stop", None, None)
-        _exit(0)
+        leave(0)
 
     # Hooks and streams that lead outside
 
@@ -226,7 +231,7 @@ class Inside:
         call = self._call = arguments["call"]
         if not self._link.is_mine():
             self._streams.flush()
-            _exit(_exit_status(call.excinfo.value if call.excinfo else None))
+            leave(_exit_status(call.excinfo.value if call.excinfo else None))
         if self._head_start:
             call.start, call.duration = call.start - self._head_start, call.duration + self._head_start
             self._head_start = 0.0

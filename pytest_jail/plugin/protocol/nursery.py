@@ -21,13 +21,14 @@ import pytest
 
 from pytest_jail.errors import JailError
 from pytest_jail.plugin import internals
-from pytest_jail.plugin.protocol import sharing
+from pytest_jail.plugin.protocol import sharing, understudy
 from pytest_jail.plugin.protocol.inherited import Inherited
 from pytest_jail.plugin.protocol.inside import Inside
 from pytest_jail.plugin.protocol.link import Link
 from pytest_jail.plugin.protocol.roles import package_of
 from pytest_jail.plugin.protocol.run import Run
 from pytest_jail.plugin.protocol.tenant import Tenant, flush_terminal, working_directory
+from pytest_jail.plugin.protocol.understudy import Understudy
 from pytest_jail.plugin.selection import settings_for
 from pytest_jail.plugin.streams import Streams
 from pytest_jail.sandbox.fork_server import ForkServer, Replica
@@ -36,6 +37,7 @@ __tracebackhide__ = True
 
 #: A shorter stretch does not pay for the copy.
 _SHORTEST_STRETCH = 4
+_SHORTEST_BARE_STRETCH = 12
 _AHEAD = 2
 _EXCLUDING_OPTIONS = ("usepdb", "trace", "setupshow", "setuponly", "reruns")
 #: The hooks that pytest calls outside between one test's fork and the next.
@@ -76,6 +78,10 @@ def _is_decided_outside(item: pytest.Item) -> bool:
     return False
 
 
+def _folder(item: pytest.Item) -> str:
+    return str(item.path).rpartition("/")[0] + "/"
+
+
 def _special_parents(item: pytest.Item) -> list[object]:
     kinds = ((node, type(node)) for node in item.listchain()[:-1])
     return [
@@ -92,6 +98,9 @@ class Nursery:
         self._model: pytest.Item | None = None
         self._server: ForkServer | None = None
         self._spares: deque[Tenant] = deque()
+        self._may_use_understudy = False
+        #: If the copy waits in a call hook: the folder whose conftest files that hook has.
+        self._understudy_folder: str | None = None
         self._expected: pytest.Item | None = None
         self._serving: pytest.Item | None = None
 
@@ -118,6 +127,8 @@ class Nursery:
         if item is not self._expected and not self._is_like_model(item):
             self.close()
             return
+        if self._server and self._understudy_folder != _folder(item) and self._wants_understudy(item):
+            self.follow(self._model)
         if self._server is None and self._is_worthwhile(item) and self._is_sound(item.config):
             self._start(item)
         self._serving = item if self._server else None
@@ -138,7 +149,10 @@ class Nursery:
         except JailError:  # forking in the usual way will report it, if it lasts
             self.close()
             return None
-        return self._spares.popleft()
+        tenant = self._spares.popleft()
+        if self._understudy_folder == _folder(item) and understudy.is_bare(item):
+            tenant.command = understudy.CALL
+        return tenant
 
     def needs_nothing_outside(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         """Whether the setup and teardown hooks would only undo each other outside, amid the test's siblings.
@@ -175,6 +189,16 @@ class Nursery:
         stretch = item.session.items[first : first + _SHORTEST_STRETCH]
         return len(stretch) == _SHORTEST_STRETCH and all(map(self._is_like_model, stretch))
 
+    def _wants_understudy(self, item: pytest.Item) -> bool:
+        """Whether enough bare tests follow to pay for a new copy."""
+        if not self._may_use_understudy:
+            return False
+        first = self._run.position(item) or 0
+        stretch = item.session.items[first : first + _SHORTEST_BARE_STRETCH]
+        return len(stretch) == _SHORTEST_BARE_STRETCH and all(
+            _folder(it) == _folder(item) and understudy.is_bare(it) for it in stretch
+        )
+
     def _is_sound(self, config: pytest.Config) -> bool:
         if threading.active_count() > 1 or self._run.files.descriptors():
             return False
@@ -187,6 +211,9 @@ class Nursery:
         run, settings = self._run, settings_for(item)
         assert settings is not None
         flush_terminal()
+        self._may_use_understudy = understudy.is_allowed(run)
+        has_understudy = self._may_use_understudy and understudy.is_bare(item)
+        self._understudy_folder = _folder(item) if has_understudy else None
         self._spec, self._cwd = run.view.spec(settings), working_directory()
         # The forks know these descriptors by number. Each is given pipes and a channel of its own there.
         with (
@@ -206,11 +233,16 @@ class Nursery:
             self._pipes = {target: streams.write_ends.index(end) for target, end in streams.fds.items()}
 
     def _serve(self, replica: Replica, item: pytest.Item, streams: Streams, link: Link) -> NoReturn:
+        def fork() -> None:
+            seed = replica.serve(self._run.last_environment, self._spec)
+            link.adopt()
+            random.seed(int.from_bytes(seed, "little"))
+
+        if self._understudy_folder:
+            Understudy(self._run, link, streams, item).serve_from_call(item, fork)
         inside = Inside(self._run, link, streams, item)
         inside.rehearse()
-        seed = replica.serve(self._run.last_environment, self._spec)
-        link.adopt()
-        random.seed(seed)
+        fork()
         inside.serve(None, None, True)
 
     def _add_spare(self) -> None:

@@ -43,6 +43,8 @@ class Tenant:
         self._ended = self._is_new = False
         self._messages = self._bytes = 0
         self.first_item = first_item
+        #: The word that tells it to run a test.
+        self.command = "run"
         #: The settings in force, which a module's later tests can change.
         self.settings = spec.settings
 

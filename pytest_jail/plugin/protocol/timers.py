@@ -23,6 +23,12 @@ class Timers:
         #: The arguments with which pytest-timeout set its timer for the current test, if it did.
         self.timeout: dict[str, Any] | None = None
 
+    @property
+    def in_use(self) -> bool:
+        """Whether a test without marks gets a watchdog."""
+        has_timeouts = hasattr(self._hook, "pytest_timeout_set_timer")
+        return self._fault_seconds > 0 or bool(has_timeouts and getattr(self._config, "_env_timeout", True))
+
     def stop(self) -> None:
         if self._fault_seconds > 0:
             faulthandler.cancel_dump_traceback_later()
