@@ -23,6 +23,8 @@ class Race:
     #: How many tests, samples or calls one go does.
     count: int = 1
     rounds: int = 5
+    #: For long races: what fills the caches, in place of a round that is not counted.
+    warm_up: Callable[[], object] | None = None
 
 
 def _timed(side):
@@ -35,7 +37,9 @@ def measure(race, rounds=None):
     """The seconds of each round, by side. Round 0 fills the caches and is not counted."""
     sides = [("ours", race.ours), *race.peers.items()]
     times = {name: [] for name, _ in sides}
-    for number in range(1 + (rounds or race.rounds)):
+    if race.warm_up:
+        race.warm_up()
+    for number in range(bool(race.warm_up), 1 + (rounds or race.rounds)):
         turn = number % len(sides)
         for name, side in sides[turn:] + sides[:turn]:
             seconds = _timed(side)

@@ -7,7 +7,7 @@ import tarfile
 from harness import Race, command
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-SUITES = {"click": "click==8.3.1", "jinja2": "jinja2==3.1.6"}
+SUITES = {"click": "click==8.5.1", "jinja2": "jinja2==3.1.6"}
 TRIVIAL = "def test_{n}():\n    assert {n} + 1 > {n}\n"
 HEAVY = """
 import numpy, pandas
@@ -50,7 +50,8 @@ def beside_forked(name, folder, count, target, *flags, outcome="passed", **optio
         return command([*PYTEST, *flags, *extra], f"{count} {outcome}", status, cwd=folder)
 
     peers = {"pytest-forked": side("--forked", "-p", "no:jail"), "plain": side("-p", "no:jail")}
-    return Race(name, side("--jail"), peers, target, count, **options)
+    warm_up = peers["plain"] if count > 800 else None
+    return Race(name, side("--jail"), peers, target, count, warm_up=warm_up, **options)
 
 
 def trivial(folder):
@@ -141,7 +142,7 @@ def scale(folder):
 def huge(folder):
     suite = write_suite(folder / "suite", 50_000)
     ours, plain = (command([*PYTEST, *it], "50000 passed", cwd=suite) for it in (["--jail"], []))
-    yield Race("50,000 trivial tests", ours, {"plain": plain}, count=50_000, rounds=1)
+    yield Race("50,000 trivial tests", ours, {"plain": plain}, count=50_000, rounds=1, warm_up=plain)
 
 
 BENCHMARKS = [trivial, many, parallel, realistic, projects, workers, unused, scale, huge]
