@@ -68,7 +68,7 @@ def command(argv, expect="", status=0, **options):
         done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, **options)
         if done.returncode != status or expect not in done.stdout:
             raise AssertionError(
-                f"{argv} gave {done.returncode}:\n{done.stdout[-2000:]}{done.stderr[-2000:]}"
+                f"{argv[:6]} gave {done.returncode}:\n{done.stdout[-2000:]}{done.stderr[-2000:]}"
             )
 
     return side
