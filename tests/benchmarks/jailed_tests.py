@@ -83,7 +83,10 @@ def projects(folder):
         with tarfile.open(next((folder / name).iterdir())) as archive:
             archive.extractall(folder / name, filter="data")
         [source] = (it for it in (folder / name).iterdir() if it.is_dir())
-        flags = ["-o", "pythonpath=src", "-W", "default"]
+        install = ["install", "-q", "--no-deps", "--target", source / ".installed", source]
+        subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
+        # pytest-forked leaves files open, which these suites would take for errors.
+        flags = ["-o", "pythonpath=.installed", "-W", "default"]
         plain = subprocess.run([*PYTEST, *flags], cwd=source, capture_output=True, text=True, check=True)
         passed = int(plain.stdout.rpartition(" passed")[0].split()[-1])
         yield beside_forked(f"{name}'s suite", source, passed, 1.5, *flags, rounds=2)
