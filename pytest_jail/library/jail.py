@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,6 +19,7 @@ from pytest_jail.library.live import LiveJail
 from pytest_jail.library.results import CommandTimedOut, Completed, Event, Stats
 from pytest_jail.library.streams import Codec, Redirection, Streams
 from pytest_jail.sandbox.spec import Spec
+from pytest_jail.sandbox.view import private_paths
 from pytest_jail.sandbox.watch import monotonic
 from pytest_jail.settings import DEFINITIONS, parse_settings
 from pytest_jail.values import existing_path, suggest
@@ -358,13 +358,6 @@ class Jail:
         )
         branch.update(**settings)
         return branch
-
-
-def private_paths(project: FilePath) -> tuple[str, ...]:
-    """What to hide so that a project is not seen, even if it lies in a directory that is shown."""
-    path = os.fspath(project)
-    is_the_systems = re.fullmatch(r"/|/etc|/usr(/local)?(/s?bin|/share|/lib\w*(/[\w-]+-linux-\w+)?)?", path)
-    return () if is_the_systems else (path,)
 
 
 def _as_snapshot(given: "Snapshot | FilePath") -> "Snapshot":

@@ -14,6 +14,7 @@ from pytest_jail.remote.files import Unreadable, arrange, has_module, is_script,
 from pytest_jail.remote.session import FOLDER, Session
 from pytest_jail.sandbox.cell import Cell
 from pytest_jail.sandbox.spec import Spec
+from pytest_jail.sandbox.view import private_paths
 from pytest_jail.settings import UNTRUSTED
 
 
@@ -48,9 +49,9 @@ def _copies(folder: str, name: str) -> list[str]:
 
 def untrusted_spec(spec: Spec, names: Iterable[str], private: Iterable[str] | None = None) -> Spec:
     """``spec`` with stricter defaults, hiding ``private`` (the working directory) and installed copies."""
-    hidden = {os.path.realpath(path) for path in ([os.getcwd()] if private is None else private)}
+    folders = map(os.path.realpath, [os.getcwd()] if private is None else private)
+    hidden = {path for folder in folders for path in private_paths(folder)}
     hidden.update(_installed_copies(tuple(check_name(name) for name in names)))
-    hidden -= {"/", "/usr", "/etc"}  # as a working directory, these hold no project
     return spec._replace(
         settings=spec.settings.over(UNTRUSTED), hidden=tuple(sorted({*spec.hidden, *hidden}))
     )

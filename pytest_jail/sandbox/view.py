@@ -5,6 +5,7 @@ of the host's sockets and FIFOs.
 """
 
 import os
+import re
 import stat
 from collections.abc import Callable
 from functools import partial
@@ -29,6 +30,13 @@ def home_directory() -> str:
     home = os.path.normpath(os.path.expanduser("~"))
     unusable = home in ("/", *SYSTEM_DIRECTORIES) or home.startswith(("/dev/", "/proc/", "/sys/"))
     return "/home/jail" if unusable or not home.startswith("/") else home
+
+
+def private_paths(project: str | os.PathLike[str]) -> tuple[str, ...]:
+    """What to hide so that a project is not seen, even if it lies in a directory that is shown."""
+    path = os.fspath(project)
+    is_the_systems = re.fullmatch(r"/|/etc|/usr(/local)?(/s?bin|/share|/lib\w*(/[\w-]+-linux-\w+)?)?", path)
+    return () if is_the_systems else (path,)
 
 
 class View:

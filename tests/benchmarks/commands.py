@@ -5,8 +5,10 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
 from harness import Race, command
 
 from pytest_jail import Jail
@@ -84,4 +86,38 @@ def doctor(folder):
     yield Race("pytest-jail doctor", command([TOOL, "doctor"]), rounds=3)
 
 
-BENCHMARKS = [library, run, output, doctor]
+HELPERS = """
+import psutil
+
+def pytest_runtest_logfinish(nodeid):
+    if nodeid.endswith("[40]"):
+        sizes = []
+        for it in psutil.Process().children(recursive=True):
+            try:
+                sizes.append(it.memory_full_info().uss)
+            except psutil.Error:
+                pass
+        print(f"\\nhelpers and waiting jails, beyond what they share: {sum(sizes) / 2**20:.1f} MiB")
+
+pytest_jail_stateless = True
+"""
+
+
+def memory(folder):
+    """Not a race: it prints sizes."""
+    (folder / "conftest.py").write_text(HELPERS)
+    (folder / "test_it.py").write_text(
+        "import pytest\n@pytest.mark.parametrize('n', range(50))\ndef test(n): ..."
+    )
+    printed = subprocess.check_output([sys.executable, "-m", "pytest", "-q", "--jail"], cwd=folder, text=True)
+    print(*(line for line in printed.splitlines() if line.startswith("helpers")))
+    with ExitStack() as stack:
+        before = psutil.virtual_memory().available
+        for _ in range(200):
+            stack.enter_context(Jail()).run(["true"], check=True)
+        each = (before - psutil.virtual_memory().available) / 200
+        print(f"an idle jail, kernel memory included: {each / 2**20:.2f} MiB")
+    return ()
+
+
+BENCHMARKS = [library, run, output, doctor, memory]

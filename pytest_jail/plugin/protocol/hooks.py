@@ -9,6 +9,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Generator
+from types import MethodType
 from typing import Any, NoReturn
 
 import pytest
@@ -77,8 +78,9 @@ class JailedTests:
             internals.intercept_hooks(session.config, self._route)
         jailed = [item for item in session.items if settings_for(item) is not None]
         self._run.view.add_tests({item.path for item in jailed})
+        guard = self._guarded_runtest
         for item in jailed:
-            vars(item).setdefault("runtest", functools.partial(self._guarded_runtest, item))
+            vars(item).setdefault("runtest", MethodType(guard, item))
 
     def _guarded_runtest(self, item: pytest.Item) -> None:
         if not self._run.in_jail:
