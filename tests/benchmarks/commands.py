@@ -91,10 +91,11 @@ import psutil
 
 def pytest_runtest_logfinish(nodeid):
     if nodeid.endswith("[40]"):
-        sizes = []
+        own = psutil.Process().memory_full_info()
+        sizes = [own.pss - own.rss]
         for it in psutil.Process().children(recursive=True):
             try:
-                sizes.append(it.memory_full_info().uss)
+                sizes.append(it.memory_full_info().pss)
             except psutil.Error:
                 pass
         print(f"\\nhelpers and waiting jails, beyond what they share: {sum(sizes) / 2**20:.1f} MiB")

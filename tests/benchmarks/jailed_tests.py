@@ -1,5 +1,6 @@
 """Jailed tests beside pytest-forked, which isolates nothing, and beside plain pytest."""
 
+import os
 import subprocess
 import sys
 import tarfile
@@ -44,10 +45,10 @@ def write_suite(folder, count, test=TRIVIAL, conftest=""):
     return folder
 
 
-def beside_forked(name, folder, count, target, *flags, outcome="passed", **options):
+def beside_forked(name, folder, count, target, *flags, outcome="passed", env=None, **options):
     def side(*extra):
         status = 0 if outcome == "passed" else 1
-        return command([*PYTEST, *flags, *extra], f"{count} {outcome}", status, cwd=folder)
+        return command([*PYTEST, *flags, *extra], f"{count} {outcome}", status, cwd=folder, env=env)
 
     peers = {"pytest-forked": side("--forked", "-p", "no:jail"), "plain": side("-p", "no:jail")}
     warm_up = peers["plain"] if count > 800 else None
@@ -86,10 +87,13 @@ def projects(folder):
         install = ["install", "-q", "--no-deps", "--target", source / ".installed", source]
         subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
         # pytest-forked leaves files open, which these suites would take for errors.
-        flags = ["-o", "pythonpath=.installed", "-W", "default"]
-        plain = subprocess.run([*PYTEST, *flags], cwd=source, capture_output=True, text=True, check=True)
+        flags = ["-W", "default"]
+        env = {**os.environ, "PYTHONPATH": str(source / ".installed")}
+        plain = subprocess.run(
+            [*PYTEST, *flags], cwd=source, env=env, capture_output=True, text=True, check=True
+        )
         passed = int(plain.stdout.rpartition(" passed")[0].split()[-1])
-        yield beside_forked(f"{name}'s suite", source, passed, 1.5, *flags, rounds=2)
+        yield beside_forked(f"{name}'s suite", source, passed, 1.5, *flags, env=env, rounds=2)
 
 
 def workers(folder):
