@@ -26,6 +26,7 @@ from pytest_jail.verdicts import Limits
 
 _EMPTY = channel.encode(channel.EMPTY)
 _NOTHING_KEPT = Kept()
+_KILL_ALL = Program([call("kill", -1, linux.SIGKILL, tolerate=[errno.ESRCH])])
 _UNUSED = Counters()
 _PLACEHOLDER = NAME.encode()
 
@@ -57,6 +58,7 @@ class Cell:
         self._lock = _thread.RLock()
         self._fds: list[int] = []
         self._processes: list[Process] = []
+        self._keeps_descriptors = False
         self._earlier_peak = 0
         self._readers: list[ref[object]] = []
         self._root: int | None = None
@@ -113,6 +115,7 @@ class Cell:
         """
         from pytest_jail.sandbox import forking, host_libraries
 
+        self._keeps_descriptors |= bool(keep)
         kept = examine(keep) if keep else _NOTHING_KEPT
         process = self.invite(lambda request, passed: forking.fork(request, passed, env), cwd, fds, kept)
         if process is None and self.settings.rootfs:
@@ -277,6 +280,19 @@ class Cell:
                 self._init.reply()
             if slowed:
                 self._write_limits(self.limits._replace(cpus=None), self.limits)
+
+    def dismiss(self) -> None:
+        """Like ``kill``, but wait only if a dying process could still hold something of the host's.
+
+        No code runs in the jail afterwards. Freeing a fork's memory takes a millisecond or more.
+        """
+        settings = self.settings
+        shares = self._keeps_descriptors or settings.network == "host" or self.spec.layout
+        if shares or self.paused or any(mount.writable for mount in settings.mounts or ()):
+            self.kill()
+        else:
+            with self._lock:
+                self._init.run(_KILL_ALL)
 
     def pause(self) -> None:
         self._freeze(True)

@@ -201,7 +201,7 @@ class Watch:
         leaked: tuple[str, ...] = ()
         if last and not self.fired:
             leaked = self.cell.processes(but=process)
-            self._end(self.cell.kill)
+            self._end(self.cell.dismiss if completed and not leaked else self.cell.kill)
         if process and process.returncode is None and (last or not completed):
             process.poll()
         self.drain()
