@@ -1,4 +1,5 @@
 import contextlib
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -6,6 +7,9 @@ from pathlib import Path
 import pytest
 from support import callers
 from support.host import program, require
+
+# Or else every run of pytest that the tests start would share one cache.
+os.environ.pop("TOX_ENV_DIR", None)
 
 
 @pytest.fixture(params=callers.kinds())

@@ -35,7 +35,7 @@ def home_directory() -> str:
 def private_paths(project: str | os.PathLike[str]) -> tuple[str, ...]:
     """What to hide so that a project is not seen, even if it lies in a directory that is shown."""
     path = os.fspath(project)
-    is_the_systems = re.fullmatch(r"/|/etc|/usr(/local)?(/s?bin|/share|/lib\w*(/[\w-]+-linux-\w+)?)?", path)
+    is_the_systems = re.fullmatch(r"/|/etc|/usr(/local)?(/s?bin|/lib\w*(/[\w-]+-linux-\w+)?)?", path)
     return () if is_the_systems else (path,)
 
 
