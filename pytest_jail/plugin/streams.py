@@ -201,6 +201,12 @@ class Streams:
         if self._layouts[0].captured_stream is not None and read_captured:
             internals.divert_captured(self._config, read_captured)
 
+    def resume_capture(self) -> None:
+        """For a fork made within a phase, whose descriptors were laid out as they are between phases."""
+        for fd, layout in enumerate(self._layouts, 1):
+            if layout.captured:
+                os.dup2(layout.captured[-1], fd)
+
     def flush(self) -> None:
         for layout in self._layouts:
             try:

@@ -170,6 +170,7 @@ BARE = """
         assert wide == "wide" and os.environ["PYTEST_CURRENT_TEST"].endswith(f"test_first[{turn}] (call)")
 
     def test_prints(): print("out", flush=True); print("err", file=sys.stderr)
+    def test_writes(): os.write(1, b"one\\n"); os.system("echo two >&2")
     def test_logs(): logging.warning("logged")
     def test_warns(): warnings.warn("careful")
     def test_returns(): return 1

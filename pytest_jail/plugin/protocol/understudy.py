@@ -82,6 +82,7 @@ class Understudy(Inside):
     def _call_another(self) -> None:
         entered = clock()
         self._fork()
+        self._streams.resume_capture()
         command = self._link.command()
         if command[0] != CALL:
             self._other_work = command
