@@ -167,7 +167,9 @@ def test_without_linux_a_jailed_test_is_an_error_and_the_rest_run(pytester):
         @pytest.mark.skip
         def test_skipped(): pass
     """)
-    done = subprocess.run([sys.executable, "-m", "pytest"], capture_output=True, text=True, check=False)
+    # Hypothesis would look for the build settings of the platform that this pretends to be.
+    argv = [sys.executable, "-m", "pytest", "-p", "no:hypothesispytest"]
+    done = subprocess.run(argv, capture_output=True, text=True, check=False)
     assert "1 passed, 1 skipped, 1 error" in done.stdout
     assert "pytest-jail needs Linux, and this is darwin" in done.stdout
     assert "AssertionError" not in done.stderr
