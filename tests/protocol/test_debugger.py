@@ -52,7 +52,11 @@ def test_post_mortem(terminal):
     child.expect_exact("(43, 'jail-', True)")
     child.expect(PROMPT)
     child.sendintr()
-    child.expect("KeyboardInterrupt")
+    # Python misses a signal that comes between printing its prompt and reading.
+    if child.expect(["KeyboardInterrupt", pexpect.TIMEOUT], timeout=10):
+        child.sendintr()
+        child.expect("KeyboardInterrupt")
+    child.expect(PROMPT)
     child.sendline("q")
     child.expect("Exit: Quitting debugger")
     child.expect("1 failed")
