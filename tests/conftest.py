@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -10,6 +11,10 @@ from support.host import program, require
 
 # Or else every run of pytest that the tests start would share one cache.
 os.environ.pop("TOX_ENV_DIR", None)
+# A background job or nohup starts with these ignored, which the programs that tests signal would inherit.
+for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
 
 
 @pytest.fixture(params=callers.kinds())

@@ -52,11 +52,7 @@ def test_post_mortem(terminal):
     child.expect_exact("(43, 'jail-', True)")
     child.expect(PROMPT)
     child.sendintr()
-    # Python misses a signal that comes between printing its prompt and reading.
-    if child.expect(["KeyboardInterrupt", pexpect.TIMEOUT], timeout=10):
-        child.sendintr()
-        child.expect("KeyboardInterrupt")
-    child.expect(PROMPT)
+    child.expect("KeyboardInterrupt")
     child.sendline("q")
     child.expect("Exit: Quitting debugger")
     child.expect("1 failed")
