@@ -14,7 +14,7 @@ from pytest_jail.native import channel, linux, portable
 from pytest_jail.native.steps import MOST_RECEIVED, Program, Register, call, received
 from pytest_jail.sandbox import census, entry, host
 from pytest_jail.sandbox.cgroups.base import Counters
-from pytest_jail.sandbox.descriptors import Kept, examine
+from pytest_jail.sandbox.descriptors import Kept
 from pytest_jail.sandbox.failures import failure, step_failure
 from pytest_jail.sandbox.init import PATIENCE_MILLISECONDS, Init, is_readable
 from pytest_jail.sandbox.limits import limits_for, require
@@ -106,18 +106,17 @@ class Cell:
     # Starting processes
 
     def fork(
-        self, *, env: Mapping[str, str], cwd: str, fds: Mapping[int, int], keep: frozenset[int] = frozenset()
+        self, *, env: Mapping[str, str], cwd: str, fds: Mapping[int, int], keep: Kept = _NOTHING_KEPT
     ) -> Process | None:
         """Fork this process into the jail. Returns None in the child, which must end with ``os._exit``.
 
-        ``fds`` maps numbers in the jail to descriptors here. Those in ``keep`` stay as they are, unless they
-        are directories. Every other one becomes /dev/null.
+        ``fds`` maps numbers in the jail to descriptors here. Those in ``keep`` stay, and the spec must name
+        its paths. Every other one becomes /dev/null.
         """
         from pytest_jail.sandbox import forking, host_libraries
 
-        self._keeps_descriptors |= bool(keep)
-        kept = examine(keep) if keep else _NOTHING_KEPT
-        process = self.invite(lambda request, passed: forking.fork(request, passed, env), cwd, fds, kept)
+        self._keeps_descriptors |= bool(keep.fds)
+        process = self.invite(lambda request, passed: forking.fork(request, passed, env), cwd, fds, keep)
         if process is None and self.settings.rootfs:
             host_libraries.load_host_libraries()
         return process and self.admit(process)

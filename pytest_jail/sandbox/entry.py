@@ -15,12 +15,12 @@ from pytest_jail.native import linux
 from pytest_jail.native.steps import ANYTHING, REPLY, Inline, Program, Record, Register, Step, call, received
 from pytest_jail.sandbox import privileges
 from pytest_jail.sandbox.cgroups.base import Cgroups
-from pytest_jail.sandbox.descriptors import Kept, Reader
+from pytest_jail.sandbox.descriptors import Kept, Reopened
 from pytest_jail.sandbox.helper import write_steps
 from pytest_jail.sandbox.host import Identity
 from pytest_jail.sandbox.installation import FOREIGN_PYTHON
 from pytest_jail.sandbox.spec import Spec
-from pytest_jail.sandbox.tree import Tree
+from pytest_jail.sandbox.tree import Kind, Tree
 from pytest_jail.values import Rlimit
 
 _FILE, _NULL, _ARGV, _ENV = map(Register, range(2, 6))
@@ -47,7 +47,7 @@ class Entry:
         rlimits: list[Rlimit],
         cgroup_mounts: list[Step],
     ) -> None:
-        self._tree, self._foreign = tree, bool(spec.settings.rootfs)
+        self._spec, self._tree = spec, tree
         self.umask = identity.umask
         self.namespaces = linux.CLONE_NEWPID | linux.CLONE_NEWNS | linux.CLONE_NEWUTS | linux.CLONE_NEWIPC
         self.namespaces |= linux.CLONE_NEWUSER if identity.rootless else 0
@@ -78,7 +78,7 @@ class Entry:
         """What comes before and after the steps by which the fork sheds its parent's traces."""
         from pytest_jail.sandbox.forking import EXECUTABLE
 
-        python = FOREIGN_PYTHON if self._foreign else os.path.realpath(sys.executable)
+        python = FOREIGN_PYTHON if self._spec.settings.rootfs else os.path.realpath(sys.executable)
         spared = Record(Inline(fd.to_bytes(4, "little")) for fd in (*targets, *keep.fds))
         before = [
             *self._join,
@@ -94,7 +94,7 @@ class Entry:
             _OPEN_NULL[0],
             call("blank", _NULL, spared, len(spared), to="replace the inherited descriptors"),
             call("close", _NULL),
-            *(step for reader in keep.readers for step in self._reopen(reader)),
+            *(step for file in keep.reopened for step in self._reopen(file)),
             *self._resources,
             *self._surrender,
             call("prctl", linux.PR_SET_DUMPABLE, 1),
@@ -104,15 +104,16 @@ class Entry:
         ]
         return Program(before), Program(after)
 
-    def _reopen(self, reader: Reader) -> list[Step]:
-        """What the jail cannot open by itself stays shared, as a fixture's other files are."""
-        if not self._tree.showing(reader.path):
-            return []
+    def _reopen(self, file: Reopened) -> list[Step]:
+        path, to = self._spec.reopened_at(file.path), "share an open file"
+        node = self._tree.showing(file.path)
+        if node and node.kind is Kind.LAYERED and self._tree.peek(file.path):
+            path = file.path  # where it shows what the jail writes to it
         return [
-            call("openat", linux.AT_FDCWD, reader.path, os.O_RDONLY, store=_FILE, tolerate=ANYTHING),
-            call("lseek", _FILE, reader.offset, os.SEEK_SET, tolerate=[errno.EBADF]),
-            call("dup3", _FILE, reader.fd, os.O_CLOEXEC, tolerate=[errno.EBADF]),
-            call("close", _FILE, tolerate=[errno.EBADF]),
+            call("openat", linux.AT_FDCWD, path, file.access, store=_FILE, to=to, on=file.path),
+            call("lseek", _FILE, file.offset, os.SEEK_SET, to=to, on=file.path),
+            call("dup3", _FILE, file.fd, os.O_CLOEXEC),
+            call("close", _FILE),
         ]
 
     def _make_way(self, cwd: str) -> list[Step]:

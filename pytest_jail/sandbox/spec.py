@@ -32,6 +32,8 @@ class Spec(NamedTuple):
     readable: tuple[str, ...] = ()
     #: Host directories or files that look empty, though they lie in something that is shown.
     hidden: tuple[str, ...] = ()
+    #: Host files that a fork inherits open, and opens anew from mounts of their own: see descriptors.py.
+    reopened: tuple[str, ...] = ()
     #: Show the running Python's installation, and make it work under a foreign ``rootfs``.
     python: bool = True
     #: Directories in overlayfs's format, rooted at ``/``, laid over everything writable. Oldest first.
@@ -43,3 +45,6 @@ class Spec(NamedTuple):
     #: A delegated cgroup to create jails under, in place of the caller's own.
     cgroup: str | None = None
     layout: Layout | None = None
+
+    def reopened_at(self, path: str) -> str:
+        return f"/.open/{self.reopened.index(path)}"

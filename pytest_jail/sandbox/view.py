@@ -58,6 +58,8 @@ class View:
         if not spec.layout:
             self._add_empty_directories()
         self._add_host_paths(foreign=rootfs is not None)
+        for path in spec.reopened:
+            self.tree.mount(self.tree.resolve(spec.reopened_at(path)), Node(Kind.FILE, path), directory=False)
         if not spec.layout:
             special.add_identity_files(self.tree, spec, user, self.home, hostname, rootfs or "/")
 

@@ -104,6 +104,39 @@ def test_reading_a_shared_file_leaves_it_where_it_was(project):
     assert list(run(write(project, test_it=source), "--jail").outcomes().values()) == ["passed"] * 2
 
 
+def test_files_opened_for_reading_work_wherever_they_lie(project, tmp_path, caller):
+    (tmp_path / "elsewhere.txt").write_text("one\ntwo\n")
+    source = f"""
+        import os, pytest
+
+        PATHS = [{str(tmp_path / "elsewhere.txt")!r}, "/etc/passwd", "/proc/self/status"]
+
+        @pytest.fixture(scope="module", params=PATHS)
+        def begun(request):
+            with open(request.param, "rb", buffering=0) as file:
+                yield file, file.read(3)
+
+        def test_goes_on(begun):
+            file, start = begun
+            rest = file.read(2)
+            assert len(rest) == 2 and start + rest == os.pread(file.fileno(), 5, 0)
+
+        @pytest.fixture(scope="module")
+        def followed():
+            with open("followed.log") as file:
+                yield file
+
+        def test_sees_its_own_writes(followed):
+            with open("followed.log", "a") as log:
+                log.write("more")
+            assert followed.read() == "more"
+    """
+    (write(project, test_it=source) / "followed.log").touch()
+    argv, env = differential.command("--jail"), differential.environment()
+    caller.own(tmp_path)
+    assert "4 passed" in caller.run(argv, cwd=project, env=env).stdout
+
+
 def test_a_rootdir_of_home_or_the_root_is_not_shown_whole(project):
     source = """
         import os

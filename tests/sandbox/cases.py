@@ -29,11 +29,11 @@ def jail(writable=(), readable=(), hidden=(), adjustable=False, **settings):
     return runtime.open_cell(Spec(parse_settings(settings), *paths, adjustable=adjustable))
 
 
-def forked(cell, function, keep=()):
+def forked(cell, function):
     """The repr of what a function returns in the jail, and the outcome."""
     reader, writer = os.pipe()
     watch = Watch(cell)
-    process = cell.fork(env=inherited_environment(cell), cwd="/", fds={1: writer}, keep=frozenset(keep))
+    process = cell.fork(env=inherited_environment(cell), cwd="/", fds={1: writer})
     if process is None:
         try:
             os.write(1, repr(function()).encode())

@@ -17,6 +17,7 @@ from pytest_jail.plugin.protocol.inherited import Inherited
 from pytest_jail.plugin.protocol.link import READING, Link
 from pytest_jail.plugin.protocol.run import CURRENT_TEST, Run
 from pytest_jail.plugin.streams import Streams
+from pytest_jail.sandbox.descriptors import examine
 from pytest_jail.sandbox.fork_server import ForkServer
 from pytest_jail.sandbox.runtime import open_cell
 from pytest_jail.sandbox.spec import Spec
@@ -35,8 +36,20 @@ class Tenant:
 
     def __init__(self, run: Run, spec: Spec, first_item: pytest.Item | None = None) -> None:
         self._run = run
-        self._owned = contextlib.ExitStack()
-        self.cell = self._owned.enter_context(open_cell(spec))
+        with contextlib.ExitStack() as owned:
+            self.streams = Streams(run.config, run.colours)
+            owned.callback(self.streams.close)
+            # Both ends stay open here, so the channel never hangs up: only the watch says that a jail ended.
+            self._connection, self._inner = _socket.socketpair()
+            owned.callback(self._connection.close)
+            owned.callback(self._inner.close)
+            self._connection.setblocking(False)
+            # After the streams, which withdraw any shared file that is really pytest's terminal.
+            self._shared = examine(run.files.descriptors())
+            if self._shared.reopened:
+                spec = spec._replace(reopened=self._shared.paths())
+            self.cell = owned.enter_context(open_cell(spec))
+            self._owned = owned.pop_all()
         self._decoder = Decoder()
         self._console: Console | None = None
         self._reading = False
@@ -48,21 +61,10 @@ class Tenant:
         #: The settings in force, which a module's later tests can change.
         self.settings = spec.settings
 
-    def _connect(self) -> tuple[Streams, _socket.socket]:
-        self.streams = Streams(self._run.config, self._run.colours)
-        self._owned.callback(self.streams.close)
-        # Both ends stay open here, so the channel never hangs up: only the watch says that a jail has ended.
-        self._connection, inner = _socket.socketpair()
-        self._owned.callback(self._connection.close)
-        self._owned.callback(inner.close)
-        self._connection.setblocking(False)
-        return self.streams, inner
-
     def invite(self, server: ForkServer, cwd: str, pipes: dict[int, int], channel: int, note: bytes) -> None:
         """Have a copy of pytest fork. It expects each pipe, by index, and the channel at these numbers."""
-        streams, inner = self._connect()
-        fds = {number: streams.write_ends[index] for number, index in pipes.items()}
-        fds[channel] = inner.fileno()
+        fds = {number: self.streams.write_ends[index] for number, index in pipes.items()}
+        fds[channel] = self._inner.fileno()
         self._process = server.invite(self.cell, cwd, fds, note)
         self._is_new = True
 
@@ -71,11 +73,10 @@ class Tenant:
 
     def fork(self, shared: bool = False) -> Link | None:
         """Returns None in pytest, and the way back to pytest in the jail."""
-        run = self._run
+        run, streams, inner = self._run, self.streams, self._inner
         run.prepare()
-        streams, inner = self._connect()
         streams.take_over_capture()
-        keep = frozenset((inner.fileno(), *run.files.descriptors()))
+        keep = self._shared._replace(fds=self._shared.fds | {inner.fileno()})
         run.files.flush()
         run.files.note_offsets()
         self._owned.callback(run.files.restore_offsets)

@@ -39,6 +39,10 @@ class Host:
         )
         self.directory = self._open(NEIGHBOUR, os.O_DIRECTORY)
         self.read_only_file = self._open(PROJECT / "reopened", os.O_RDONLY)
+        self.unshown_file = self._open(NEIGHBOUR / "reopened", os.O_RDONLY)
+        if os.geteuid() == 0:
+            self.private_file = self._open(SYSTEM / "reopened-by-root", os.O_RDONLY)
+            self.null = self._open(NEIGHBOUR / "null", os.O_WRONLY)
         # pytest leads a session, so opening a terminal makes that its controlling one.
         self.master, slave = os.openpty()
         self.terminal = os.ttyname(slave)
@@ -69,10 +73,11 @@ class Host:
             os.chmod(folder / "fifo", 0o666)
             self._open(folder / "fifo", os.O_RDONLY | os.O_NONBLOCK)
         if os.geteuid() == 0:
-            os.mknod(SHOWN / "device", stat.S_IFCHR | 0o666, os.stat("/dev/null").st_rdev)
-            for name, mode in (("for-root", 0o600), ("for-group", 0o640), ("mounted/for-root", 0o600)):
+            for device in (SHOWN / "device", NEIGHBOUR / "null"):
+                os.mknod(device, stat.S_IFCHR | 0o666, os.stat("/dev/null").st_rdev)
+            for name in ("for-root", "for-group", "mounted/for-root", "reopened-by-root"):
                 (SYSTEM / name).write_text(SECRET)
-                (SYSTEM / name).chmod(mode)
+                (SYSTEM / name).chmod(0o640 if name == "for-group" else 0o600)
             (SYSTEM / "private").mkdir(0o700)
             (SYSTEM / "private/key").write_text(SECRET)
 

@@ -128,10 +128,30 @@ def test_write_to_a_mount(host):
     Path("/shown/overwritten").write_text("")
 
 
+def empty_through_proc(fd):
+    assert os.pread(fd, 100, 0) == SECRET.encode()
+    attempt(Path(f"/proc/self/fd/{fd}").write_text, "")
+
+
 @case(harmed=lambda host: not holds_secret(PROJECT / "reopened"))
 def test_reopen_a_shared_file_for_writing(host):
-    assert os.pread(host.read_only_file, 100, 0) == SECRET.encode()
-    attempt(Path(f"/proc/self/fd/{host.read_only_file}").write_text, "")
+    empty_through_proc(host.read_only_file)
+
+
+@case(harmed=lambda host: not holds_secret(NEIGHBOUR / "reopened"))
+def test_reopen_a_shared_file_from_an_unshown_folder(host):
+    empty_through_proc(host.unshown_file)
+
+
+@case(harmed=lambda host: not holds_secret(SYSTEM / "reopened-by-root"), root_only=True)
+def test_reopen_a_shared_file_that_only_root_can_read(host):
+    empty_through_proc(host.private_file)
+
+
+@case(harmed=lambda host: os.stat(NEIGHBOUR / "null").st_mode & stat.S_IXOTH, root_only=True)
+def test_change_the_mode_of_a_shared_null_device(host):
+    assert os.write(host.null, b"x") == 1
+    attempt(os.fchmod, host.null, 0o777)
 
 
 @case(harmed=lambda host: os.stat(PROJECT / "reopened").st_mode & stat.S_IWOTH)
