@@ -9,7 +9,6 @@ from pytest_jail.plugin import options
 
 #: The key of our entry in xdist's ``workerinput`` and ``workeroutput``.
 KEY = "jail"
-_HAS_PLUGIN = "import importlib.util; channel.send(bool(importlib.util.find_spec('pytest_jail')))"
 
 
 class Controller:
@@ -21,14 +20,16 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_newgateway(self, gateway: Any) -> None:
-        asked = options.jails_every_test(self._config) or self._config.option.jail_untrusted
-        is_other_python = not gateway.spec.popen or gateway.spec.python or gateway.spec.via
-        if not (asked and is_other_python):
+        if gateway.spec.popen and not gateway.spec.python and not gateway.spec.via:
             return
-        question = gateway.remote_exec(_HAS_PLUGIN)
-        has_plugin = question.receive()
-        question.waitclose()
-        if not has_plugin:
+        from pytest_jail.plugin import remote_guard
+
+        asked = bool(options.jails_every_test(self._config) or self._config.option.jail_untrusted)
+        guard = gateway.remote_exec(remote_guard)
+        guard.send(asked)
+        has_plugin = guard.receive()
+        guard.waitclose()
+        if asked and not has_plugin:
             raise pytest.UsageError(f"pytest-jail is not installed on the worker {gateway.spec}")
 
     @pytest.hookimpl(optionalhook=True)

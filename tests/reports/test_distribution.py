@@ -69,6 +69,25 @@ def test_a_worker_without_the_plugin_is_refused(project, tmp_path):
     done.has("ERROR: pytest-jail is not installed on the worker *")
 
 
+@pytest.mark.parametrize(("flags", "counts"), [("", "1 passed, 1 warning, 1 error"), ("--jail", "2 errors")])
+def test_a_worker_that_does_not_load_the_plugin_runs_no_jailed_test(project, remote, flags, counts):
+    project.write(
+        test_it="""
+        import os, pytest
+        @pytest.mark.jail
+        def test_marked(): open("ran", "w").close()
+        def test_unmarked(): assert "guard" not in os.environ.get("PYTEST_PLUGINS", "")
+        """
+    )
+    # The worker gets the controller's arguments, but not its variables.
+    argv = [sys.executable, "-m", "pytest", "-pxdist.plugin", "-d", f"--tx={remote}//chdir={project.path}"]
+    env = environment(PYTEST_ADDOPTS=f"-p jail {flags}")
+    done = subprocess.run(argv, cwd=project.path, env=env, capture_output=True, text=True, timeout=300)
+    assert "pytest-jail is not loaded on its worker" in done.stdout
+    assert counts in done.stdout.splitlines()[-1]
+    assert not (project.path / "ran").exists()
+
+
 def test_variables_that_the_controllers_conftest_set_go_in(project):
     project.write(
         conftest="import os\nos.environ.setdefault('FROM_CONFTEST', '1')",
