@@ -28,6 +28,7 @@ class CoverageSender:
     def __init__(self, coverage: Any, send: Send) -> None:
         self._coverage = coverage
         self._send = send
+        self._open_data = sys.modules["coverage"].CoverageData
         collector = coverage._collector
         self._context: str | None = collector.covdata._current_context
         self._earlier_files = self._data_files()
@@ -45,7 +46,7 @@ class CoverageSender:
     def flush(self, subprocesses: bool = False) -> None:
         self._coverage._collector.flush_data()
         for path in self._data_files() - self._earlier_files if subprocesses else ():
-            data = sys.modules["coverage"].CoverageData(path)
+            data = self._open_data(path)
             data.read()
             for context in data.measured_contexts():
                 data.set_query_context(context)

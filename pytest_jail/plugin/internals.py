@@ -19,6 +19,8 @@ Methods = Sequence[pluggy.HookImpl]
 HookCall = Callable[[str, Methods, Any, bool], Any]
 Section = tuple[str, str, str]
 
+#: A test may replace ``sys.modules``, and its report is sent before that is undone.
+_MODULES = sys.modules
 _OWN_FRAMES = (__name__, "pytest_jail.plugin.protocol")
 #: For each module, the names that must be in it. ``Class.name`` may also be an instance's attribute.
 _NEEDED = {
@@ -75,7 +77,7 @@ def _has(module: str, name: str) -> bool:
 
 
 def _private(module: str) -> Any:
-    return sys.modules[f"_pytest.{module}"]
+    return _MODULES[f"_pytest.{module}"]
 
 
 # Hooks
@@ -362,7 +364,7 @@ def sections(item: pytest.Item) -> list[Section]:
 
 def failed_subtests(item: Any, more: int = 0) -> int:
     """How many of the item's subtests have failed, after adding ``more``."""
-    if "_pytest.subtests" not in sys.modules:
+    if "_pytest.subtests" not in _MODULES:
         return 0
     counts = item.config.stash.get(_private("subtests").failed_subtests_key, None)
     if counts is None:

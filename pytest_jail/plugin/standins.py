@@ -46,7 +46,7 @@ def rebuild_exception(data: object) -> BaseException | None:
 def describe_warning(record: warnings.WarningMessage) -> list[object]:
     """A recorded warning, in the shape ``WARNING``."""
     filename, lineno = str(record.filename), record.lineno or 0
-    place = [filename, lineno, record.line or linecache.getline(filename, lineno)]
+    place = [filename, lineno, record.line or _line(filename, lineno)]
     return [_lineage(record.category), _text(record.message), *place, record.source is not None]
 
 
@@ -71,6 +71,13 @@ def _text(error: object) -> str:
         return str(error)
     except Exception:
         return "<unprintable>"
+
+
+def _line(filename: str, number: int) -> str:
+    try:
+        return str(linecache.getline(filename, number))
+    except Exception:  # the test has patched what reads files
+        return ""
 
 
 def _loaded(module: str, qualified_name: str) -> type | None:

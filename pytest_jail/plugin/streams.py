@@ -144,6 +144,12 @@ class Streams:
             texts.append(text)
         return texts[0], texts[1]
 
+    def unreported(self, logged: list[str]) -> list[tuple[str, str]]:
+        """After a kill: the kind and text of each section that the jail had no time to report."""
+        texts = [*self.take_captured(), "\n".join(logged).strip()]
+        sections = zip(("stdout", "stderr", "log"), texts, strict=True)
+        return [(kind, self.expand(harmless(text, self._colours))) for kind, text in sections if text]
+
     def expand(self, text: str) -> str:
         return self._large.get(text, text)
 
@@ -184,7 +190,7 @@ class Streams:
 
     # Inside the jail
 
-    def adopt(self, read_captured: Callable[[], tuple[str, str]] | None) -> None:
+    def adopt(self, read_captured: Callable[[], tuple[str, str]]) -> None:
         """Point Python's streams at the pipes. ``read_captured`` asks pytest what they have carried."""
         for layout in self._layouts:
             _discard_buffered(layout.real_stream)
@@ -198,7 +204,7 @@ class Streams:
                     getattr(buffer, "raw", buffer).tell = int  # type: ignore[union-attr]
         with contextlib.suppress(AttributeError, OSError, ValueError):
             self._layouts[0].real_stream.reconfigure(line_buffering=True)
-        if self._layouts[0].captured_stream is not None and read_captured:
+        if self._layouts[0].captured_stream is not None:
             internals.divert_captured(self._config, read_captured)
 
     def resume_capture(self) -> None:

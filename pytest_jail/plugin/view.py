@@ -12,16 +12,12 @@ import pytest
 
 from pytest_jail.plugin import internals, options
 from pytest_jail.plugin.shared_files import shared_files
+from pytest_jail.sandbox.host import within
 from pytest_jail.sandbox.runtime import scratch_directory
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import Settings
 
 _KEY = pytest.StashKey["View"]()
-
-
-def spec_for(config: pytest.Config, settings: Settings) -> Spec:
-    """The jail for a test of this run. Equal calls give the same object until what is shown changes."""
-    return view_of(config).spec(settings)
 
 
 def view_of(config: pytest.Config) -> "View":
@@ -49,7 +45,7 @@ class View:
 
     def shows(self, path: str) -> bool:
         """Whether a path lies in a directory that jails see and can write to."""
-        return any(_is_within(path, folder) for folder in self.spec(Settings()).writable)
+        return any(within(path, folder) for folder in self.spec(Settings()).writable)
 
     @contextlib.contextmanager
     def temporary_files(self) -> Iterator[None]:
@@ -127,14 +123,14 @@ class View:
     def _invocation_folder(self, root: str) -> list[str]:
         """Where pytest was started, which is the best guess at the project when the rootdir is too wide."""
         started_in = str(self._config.invocation_params.dir)
-        return [started_in] if _is_too_wide(root) and _is_within(started_in, root) else []
+        return [started_in] if _is_too_wide(root) and within(started_in, root) else []
 
 
 def _is_too_wide(folder: str) -> bool:
     """Whether a directory holds much that is not the project's: the home, /tmp, or something above them."""
     real = os.path.realpath(folder)
     private = (os.path.expanduser("~"), "/tmp", "/var/tmp")
-    return any(_is_within(os.path.realpath(path), real) for path in private)
+    return any(within(os.path.realpath(path), real) for path in private)
 
 
 def _importable(folder: str) -> Iterator[str]:
@@ -158,13 +154,9 @@ def _packages_off_the_path() -> Iterator[str]:
                 yield from members["__path__"]
 
 
-def _is_within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(folder.rstrip("/") + "/")
-
-
 def _outermost(paths: Iterable[str]) -> tuple[str, ...]:
     kept: list[str] = []
     for path in sorted(paths, key=lambda path: path.split("/")):
-        if not kept or not _is_within(path, kept[-1]):
+        if not kept or not within(path, kept[-1]):
             kept.append(path)
     return tuple(kept)

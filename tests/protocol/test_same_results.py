@@ -54,6 +54,56 @@ def test_results_under_options(case, options):
     compare(case("results"), *options.split(), modes=["--jail"], env={"PYTHONUNBUFFERED": "1"})
 
 
+def test_what_a_test_has_patched_does_not_spoil_its_report(project):
+    source = """
+        import os, sys, pytest
+        from unittest import mock
+
+        PATCHES = [(sys, "modules", {}), *((os.path, it, mock.Mock()) for it in ("abspath", "lexists"))]
+
+        @pytest.mark.parametrize("patch", PATCHES)
+        def test_passes(monkeypatch, patch):
+            monkeypatch.setattr(*patch)
+
+        @pytest.mark.parametrize("name", ["dirname", "lexists"])
+        def test_fails(monkeypatch, name):
+            monkeypatch.setattr(os.path, name, None)
+            open("/no/such/file")
+    """
+    plain = compare(write(project, test_it=source), modes=["--jail"])
+    assert list(plain.outcomes().values()) == ["passed"] * 3 + ["failed"] * 2
+
+
+@pytest.mark.parametrize("mode", ["--jail", "--jail -n1", "--jail-scope=module", "--jail-scope=worker"])
+def test_a_test_can_recurse_as_deep_as_ever(project, mode):
+    source = """
+        import sys, pytest
+
+        def room(depth=1):
+            try:
+                return room(depth + 1)
+            except RecursionError:
+                return depth
+
+        @pytest.mark.parametrize("turn", range(14))
+        def test_it(turn):
+            print(sys.getrecursionlimit(), room(), end=" ")
+            sys.setrecursionlimit(500)
+            print(sys.getrecursionlimit())
+            sys.setrecursionlimit(1000)
+    """
+
+    def measure(*arguments):
+        reports = run(write(project, test_it=source), *arguments, plugins=XDIST).reports
+        return [list(map(int, it["sections"][0][1].split())) for it in reports if it["when"] == "call"]
+
+    [_, usual, _], *_ = measure()
+    found = measure(*mode.split())
+    for limit, room, own_limit in found[: 1 if "scope" in mode else None]:  # a limit that is set stays set
+        assert (limit, own_limit) == (1000, 500)
+        assert usual <= room < 1000
+
+
 def test_what_a_wide_fixture_prints_into_a_pipe_appears_once(project):
     fixture = "import pytest\n@pytest.fixture(scope='module')\ndef wide(): print('once')\n"
     write(project, test_it=fixture + "def test_it(wide): pass")

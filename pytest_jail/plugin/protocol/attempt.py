@@ -139,12 +139,8 @@ class Attempt:
                     self._out_of_memory_in_call = tenant.watch.fired is Verdict.OOM
                 completed = transcript.follow("teardown") or transcript.stop is not None
                 self._conclude(transcript, tenant, completed)
-            except Garbled as error:
-                self._conclude(
-                    transcript, tenant, False, Verdict.CRASHED, f"crashed: the test sent pytest {error}"
-                )
-            except JailError as error:
-                self._conclude(transcript, tenant, False, Verdict.BROKEN, str(error))
+            except (Garbled, JailError) as error:
+                self._conclude(transcript, tenant, False, error)
             except KeyboardInterrupt:
                 self.stays = False
                 # The interrupt may have cut a talk with the jail short, and no error of that may replace it.
@@ -156,21 +152,10 @@ class Attempt:
             raise stop
 
     def _conclude(
-        self,
-        transcript: Transcript,
-        tenant: Tenant,
-        completed: bool,
-        verdict: Verdict | None = None,
-        why: str = "",
+        self, transcript: Transcript, tenant: Tenant, completed: bool, fault: Exception | None = None
     ) -> None:
         self.stays = self.stays and completed and transcript.stop is None
-        try:
-            outcome = tenant.finish(completed or verdict is not None, not self.stays, transcript.no_space)
-        except JailError as error:
-            outcome = Outcome(Verdict.BROKEN, str(error))
-        if verdict and not outcome.verdict.fatal:
-            outcome = outcome._replace(verdict=verdict, message=why)
-        self.outcome = outcome
+        self.outcome = outcome = tenant.finish(completed, not self.stays, transcript.no_space, fault)
         self.stays = self.stays and not outcome.verdict.fatal
         self._carrier = when = self._choose_carrier(transcript, outcome)
         phase = transcript.phases.get(when)

@@ -22,6 +22,13 @@ _SHOWN_ANYWAY = ("/proc/", "/sys/", "/dev/")
 
 def missing_paths(error: BaseException | None) -> list[str]:
     """In a jail: the paths that an exception mentions, and that are not there."""
+    try:
+        return _missing_paths(error)
+    except Exception:  # the test may have patched os.path, or the exception's __str__ may fail
+        return []
+
+
+def _missing_paths(error: BaseException | None) -> list[str]:
     paths: list[str] = []
     for _ in range(_MOST_PATHS):
         if error is None:
@@ -29,17 +36,10 @@ def missing_paths(error: BaseException | None) -> list[str]:
         if isinstance(error, FileNotFoundError) and isinstance(error.filename, str):
             paths.append(os.path.dirname(path := os.path.abspath(error.filename)))
             paths.append(path)
-        text = " ".join(argument[:10_000] for argument in _texts(error))
+        text = str(error)[:10_000]
         paths += _QUOTED_PATH.findall(text) + _PATH.findall(text)
         error = error.__cause__ or error.__context__
-    return [path for path in dict.fromkeys(paths[:100]) if not os.path.lexists(path)][:_MOST_PATHS]
-
-
-def _texts(error: BaseException) -> Iterator[str]:
-    try:
-        yield str(error)
-    except Exception:
-        return
+    return [str(it) for it in dict.fromkeys(paths[:100]) if not os.path.lexists(it)][:_MOST_PATHS]
 
 
 def hints(evidence: str, missing: Sequence[str], settings: Settings, fixture_threads: bool) -> Iterator[str]:

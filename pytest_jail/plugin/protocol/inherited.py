@@ -6,6 +6,9 @@ import sys
 import tempfile
 from typing import Any
 
+#: A jailed test has up to this many more frames below it than a plain one.
+_EXTRA_FRAMES = 30
+
 
 class Inherited:
     """Make it just before the fork, and call one of its methods on each side."""
@@ -22,7 +25,21 @@ class Inherited:
             self._policy._local = self._loops
         if tempfile.tempdir not in (None, "/tmp") and not os.access(tempfile.gettempdir(), os.W_OK):
             tempfile.tempdir = None
+        _keep_room_to_recurse()
 
     def move_on_outside(self) -> None:
         """Give the next test, or the next attempt at this one, other random numbers."""
         random.seed(random.getrandbits(128))
+
+
+def _keep_room_to_recurse() -> None:
+    """Leave the extra frames out of the recursion limit, until the test sets one of its own."""
+    real_limit = sys.getrecursionlimit
+    usual = real_limit()
+    raised = min(usual + _EXTRA_FRAMES, 2**31 - 1)
+    sys.setrecursionlimit(raised)
+
+    def getrecursionlimit() -> int:
+        return usual if (limit := real_limit()) == raised else limit
+
+    sys.getrecursionlimit = getrecursionlimit

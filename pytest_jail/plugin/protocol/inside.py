@@ -68,7 +68,7 @@ class Inside:
             "pytest_enter_pdb": self._enter_debugger,
             "pytest_leave_pdb": self._leave_debugger,
         }
-        streams.adopt(self._read_captured)
+        streams.adopt(link.captured)
         internals.move_fault_timeouts(config, streams.live_stderr)
         run.jailed_stdin.link = link
         internals.replace_real_stdin(config, run.stdin)
@@ -270,12 +270,6 @@ class Inside:
             self._streams.flush()
             self._link.ask("debugger", False)
         return self._run.call(name, methods, arguments, first)
-
-    def _read_captured(self) -> tuple[str, str]:
-        if self._link.is_quiet():
-            return "", ""
-        out, err = self._link.ask("captured") or ("", "")
-        return out, err
 
     def _warn(self, described: object) -> None:
         self._copies += 1

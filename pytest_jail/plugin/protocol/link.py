@@ -81,6 +81,11 @@ class Link:
                 self._receive()
             return self._answers.pop(number)
 
+    def captured(self) -> tuple[str, str]:
+        """The stdout and stderr that pytest has captured since the last call."""
+        out, err = (not self.is_quiet() and self.ask("captured")) or ("", "")
+        return out, err
+
     def command(self) -> Any:
         with self._lock:
             while not self._commands:

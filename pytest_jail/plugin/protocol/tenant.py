@@ -11,6 +11,7 @@ from typing import Any
 
 import pytest
 
+from pytest_jail.errors import JailError
 from pytest_jail.plugin.channel import Decoder, Garbled, encode
 from pytest_jail.plugin.protocol.console import Console
 from pytest_jail.plugin.protocol.inherited import Inherited
@@ -22,7 +23,7 @@ from pytest_jail.sandbox.fork_server import ForkServer
 from pytest_jail.sandbox.runtime import open_cell
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.sandbox.watch import Watch
-from pytest_jail.verdicts import Outcome
+from pytest_jail.verdicts import Outcome, Verdict
 
 #: What one test may send in all. pytest keeps most of it until the run ends.
 MAX_MESSAGES = 1_000_000
@@ -200,12 +201,26 @@ class Tenant:
                 line += byte
         return line
 
-    def finish(self, completed: bool, last: bool, no_space: bool) -> Outcome:
-        if self._console:
-            self._console.end()
-        if not completed:
-            self._start_reading()
-        return self.watch.finish(self._process, completed=completed, last=last, no_space=no_space)
+    def finish(self, completed: bool, last: bool, no_space: bool, fault: Exception | None) -> Outcome:
+        """``fault`` is the Garbled or JailError that cut the talk short. A kill explains it, if any came."""
+        try:
+            if self._console:
+                self._console.end()
+            if not (completed or fault):
+                self._start_reading()
+            outcome = self.watch.finish(
+                self._process, completed=completed or bool(fault), last=last or bool(fault), no_space=no_space
+            )
+        except JailError as error:
+            return Outcome(Verdict.BROKEN, str(error))
+        if fault is None or outcome.verdict.fatal:
+            return outcome
+        if isinstance(fault, Garbled):
+            sender = "worker" if self.settings.scope == "worker" else "test"
+            return outcome._replace(
+                verdict=Verdict.CRASHED, message=f"crashed: the {sender} sent pytest {fault}"
+            )
+        return outcome._replace(verdict=Verdict.BROKEN, message=str(fault))
 
     def wind_up(self, interrupt: bool) -> None:
         """Let the jail tear its fixtures down, after Ctrl-C or when the run stops inside a module."""

@@ -11,7 +11,7 @@ import pytest
 from pytest_jail.errors import JailError
 from pytest_jail.plugin import internals, relays, standins
 from pytest_jail.plugin.channel import Garbled
-from pytest_jail.plugin.checks import Either, Raw, checked_report, conform, harmless
+from pytest_jail.plugin.checks import Either, Raw, checked_report, conform
 from pytest_jail.plugin.protocol import hints
 from pytest_jail.plugin.protocol.inside import KILLS
 from pytest_jail.plugin.protocol.run import Run
@@ -77,11 +77,8 @@ class Transcript:
 
     def add_unreported_output(self) -> None:
         """After a kill: put the output and log of the unfinished phase among the item's sections."""
-        streams = self._tenant.streams
-        texts = [*streams.take_captured(), "\n".join(self._logged).strip()]
-        for kind, text in zip(("stdout", "stderr", "log"), texts, strict=True):
-            shown = streams.expand(harmless(text, self._run.colours))
-            self._item.add_report_section(self.phase or "teardown", kind, shown)
+        for kind, text in self._tenant.streams.unreported(self._logged):
+            self._item.add_report_section(self.phase or "teardown", kind, text)
 
     def _report(self, data: object) -> pytest.TestReport:
         item, config, expand = self._item, self._run.config, self._tenant.streams.expand

@@ -9,10 +9,10 @@ import pytest
 from pytest_jail.errors import JailError
 from pytest_jail.plugin import distribution, relays, standins
 from pytest_jail.plugin.channel import Garbled
-from pytest_jail.plugin.checks import Either, Names, conform, harmless
+from pytest_jail.plugin.checks import Either, Names, conform
 from pytest_jail.plugin.protocol.run import Run
 from pytest_jail.plugin.protocol.tenant import Tenant
-from pytest_jail.verdicts import Outcome, Verdict
+from pytest_jail.verdicts import Outcome
 
 Sections = list[tuple[str, str]]
 _WARNING_PLACE = (frozenset(("config", "collect", "runtest")), str, Either(None, (str, int, str)))
@@ -55,29 +55,12 @@ class Conversation:
                 answer = handler(*fields)
                 if number:
                     tenant.answer(number, answer)
-        except Garbled as error:
-            fault = Verdict.CRASHED, f"crashed: the worker sent pytest {error}"
-        except JailError as error:
-            fault = Verdict.BROKEN, str(error)
-        try:
-            outcome = tenant.finish(
-                self.is_complete or bool(fault), last or bool(fault or self.stop), self.no_space
-            )
-        except JailError as error:
-            return Outcome(Verdict.BROKEN, str(error))
-        if fault and not outcome.verdict.fatal:
-            return outcome._replace(verdict=fault[0], message=fault[1])
-        return outcome
+        except (Garbled, JailError) as error:
+            fault = error
+        return tenant.finish(self.is_complete, last or bool(self.stop), self.no_space, fault)
 
     def unreported_output(self, suffix: str = "") -> Sections:
-        """After a kill: the sections that the jail had no time to report."""
-        streams = self.tenant.streams
-        texts = [*streams.take_captured(), "\n".join(self.logged).strip()]
-        return [
-            (f"Captured {kind}{suffix}", streams.expand(harmless(text, self.run.colours)))
-            for kind, text in zip(("stdout", "stderr", "log"), texts, strict=True)
-            if text
-        ]
+        return [(f"Captured {kind}{suffix}", it) for kind, it in self.tenant.streams.unreported(self.logged)]
 
     def expanded(self, sections: Sections) -> Sections:
         return [(title, self.tenant.streams.expand(text)) for title, text in sections]

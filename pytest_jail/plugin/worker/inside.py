@@ -75,7 +75,7 @@ class JailedSession:
         self._error: BaseException | None = None
         self._copies = self._keywords = 0
         self._coverage = CoverageSender.start(lambda data: link.send("coverage", data))
-        streams.adopt(self._read_captured)
+        streams.adopt(link.captured)
         companions.count_reruns_locally()
         companions.silence(config, interactor, *_TAKEN_OVER)
         interactor.sendevent = self._on_event
@@ -103,12 +103,6 @@ class JailedSession:
         self._events[name] = fields
         if name == "internal_error":
             self._link.send("broken", fields["formatted_error"])
-
-    def _read_captured(self) -> tuple[str, str]:
-        if self._link.is_quiet():
-            return "", ""
-        out, err = self._link.ask("captured") or ("", "")
-        return out, err
 
     def _settle(self) -> None:
         """Send what would be lost if the jail ended now."""

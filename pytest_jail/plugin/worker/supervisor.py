@@ -39,7 +39,7 @@ class Supervisor:
         self._name = config.workerinput["workerid"]
         self._xdist = find_interactor(config)
         self._outbox = Outbox(self._xdist)
-        self._run = Run(config, config.pluginmanager._inner_hookexec)
+        self._run = Run(config, internals.hook_caller(config))
         self._settings = options.run_settings(config)
         self._recorder = Recorder(config)
         #: What xdist's loop takes for pytest's session.
