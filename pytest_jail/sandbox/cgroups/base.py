@@ -74,12 +74,6 @@ class Cgroups:
     def counters(self, name: str, limits: Limits) -> Counters:
         return Counters()
 
-    def oom_kills(self, name: str) -> int:
-        return 0
-
-    def cpu_seconds(self, name: str) -> float:
-        return 0.0
-
     def reset_peak(self, name: str) -> bool:
         return False
 

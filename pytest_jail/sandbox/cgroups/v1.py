@@ -124,25 +124,18 @@ class V1(Cgroups):
         ]
 
     def counters(self, name: str, limits: Limits) -> Counters:
-        current = peak = periods = held = 0
+        current = peak = kills = periods = held = 0
         if "memory" in self.fds:
             current = int(self._read("memory", f"{name}/{self._meter}.usage_in_bytes"))
             peak = int(self._read("memory", f"{name}/{self._meter}.max_usage_in_bytes"))
+            kills = value_of(b"oom_kill", self._read("memory", f"{name}/memory.oom_control"))
         if limits.cpus:
             table = self._read("cpu", f"{name}/cpu.stat")
             periods, held = value_of(b"nr_throttled", table), value_of(b"throttled_time", table)
         # The count of failed charges is not kept when swap is counted, so the peak has to tell.
         full = limits.memory_bytes is not None and peak >= limits.memory_bytes * 0.95
-        cpu, kills, refused = self.cpu_seconds(name), self.oom_kills(name), self._refused_forks(name)
-        return Counters(current, peak, cpu, held / 1e9, periods, kills, full, refused)
-
-    def oom_kills(self, name: str) -> int:
-        if "memory" not in self.fds:
-            return 0
-        return value_of(b"oom_kill", self._read("memory", f"{name}/memory.oom_control"))
-
-    def cpu_seconds(self, name: str) -> float:
-        return int(self._read("cpuacct", f"{name}/cpuacct.usage")) / 1e9 if "cpuacct" in self.fds else 0.0
+        cpu = int(self._read("cpuacct", f"{name}/cpuacct.usage")) / 1e9 if "cpuacct" in self.fds else 0.0
+        return Counters(current, peak, cpu, held / 1e9, periods, kills, full, self._refused_forks(name))
 
     def reset_peak(self, name: str) -> bool:
         if "memory" in self.fds:

@@ -106,14 +106,6 @@ class V2(Cgroups):
         cpu = value_of(b"usage_usec", table) / 1e6
         return Counters(current, peak, cpu, held / 1e6, periods, kills, full > 0, self._refused_forks(name))
 
-    def oom_kills(self, name: str) -> int:
-        if "memory" not in self.fds:
-            return 0
-        return value_of(b"oom_kill", self._read("memory", f"{name}/memory.events"))
-
-    def cpu_seconds(self, name: str) -> float:
-        return value_of(b"usage_usec", self._read("cpuacct", f"{name}/cpu.stat")) / 1e6
-
     def reset_peak(self, name: str) -> bool:
         try:
             if name not in self._peaks:
