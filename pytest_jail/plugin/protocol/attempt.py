@@ -20,6 +20,8 @@ from pytest_jail.verdicts import Outcome, Verdict
 
 __tracebackhide__ = True
 
+#: So many forks pay for making them cheaper.
+_MANY_TESTS = 30
 When = Literal["setup", "call", "teardown"]
 
 
@@ -65,6 +67,8 @@ class Attempt:
             internals.set_up(item, fixture)
         later = sharing.later_in_module(item, run.position(item)) if settings.scope == "module" else []
         sharing.set_up_ahead(later)
+        if settings.scope != "module" and run.tests_to_jail >= _MANY_TESTS:
+            run.heap.gather()
         spec = run.view.spec(settings)
         if any(settings_for(other) != settings for other in later):
             spec = spec._replace(adjustable=True)

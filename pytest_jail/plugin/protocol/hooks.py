@@ -78,6 +78,7 @@ class JailedTests:
             internals.intercept_hooks(session.config, self._route)
         jailed = [item for item in session.items if settings_for(item) is not None]
         self._run.view.add_tests({item.path for item in jailed})
+        self._run.tests_to_jail = len(jailed)
         guard = self._guarded_runtest
         for item in jailed:
             vars(item).setdefault("runtest", MethodType(guard, item))

@@ -21,6 +21,7 @@ from pytest_jail.plugin.shared_files import shared_files
 from pytest_jail.plugin.view import view_of
 from pytest_jail.sandbox.cell import Cell
 from pytest_jail.sandbox.environment import inherited_environment
+from pytest_jail.sandbox.huge_pages import Heap
 
 CURRENT_TEST = "PYTEST_CURRENT_TEST"
 Handlers = dict[str, Callable[[str, Methods, Any, bool], Any]]
@@ -34,9 +35,11 @@ class Run:
         #: The hooks that are handled specially in this process. A jail replaces them with its own.
         self.handlers: Handlers = {}
         self.in_jail = False
+        self.tests_to_jail = 0
         self.casting = Casting(config)
         self.coverage = CoverageReceiver()
         self.warmer = Warmer()
+        self.heap = Heap()
         self.files = shared_files(config)
         self.view = view_of(config)
         #: The threads that wide fixtures started.
