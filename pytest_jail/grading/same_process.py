@@ -26,8 +26,6 @@ def _test(root: str, files: list[str], wanted: list[str] | None, emit: Callable[
     return ""
 
 
-def serve() -> NoReturn:
-    server.serve(_TestServer)
-
-
-runner.installed_plugins()
+def prepare() -> Callable[[], NoReturn]:
+    runner.installed_plugins()
+    return server.prepare(_TestServer)

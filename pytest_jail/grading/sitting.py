@@ -23,7 +23,7 @@ from pytest_jail.settings import parse_settings
 from pytest_jail.text import printable
 from pytest_jail.verdicts import Outcome, Verdict
 
-_SAME_PROCESS = "pytest_jail.grading.same_process:serve"
+_SAME_PROCESS = "pytest_jail.grading.same_process:prepare"
 _OUTCOMES = ("passed", "failed", "error", "skipped", "missing")
 
 

@@ -20,7 +20,7 @@ builder.cdef(
     int madvise(void *, size_t, int);
     int fork_once(const char *message, size_t length, const int *fds, int count, const char *own, size_t size,
                   int twice);
-    const char *fork_for_each(int socket, const char *own, size_t size, int fork_hooks, size_t *length);
+    const char *fork_for_each(int socket, const char *own, size_t size, size_t *length);
     """
 )
 builder.set_source(

@@ -184,15 +184,12 @@ static int fork_once(const char *message, size_t length, const int *fds, int cou
 /*
  * Fork for each request on the socket, until it closes or the parent dies. Returns only in a child, with the
  * bytes for its Python. This process must have one thread. It runs no Python meanwhile, and so dirties next
- * to none of the pages that it shares.
+ * to none of the pages that it shares. Nor does it hold any of Python's locks, so the fork hooks can be left out.
  */
-static const char *fork_for_each(int socket, const char *own, size_t size, int fork_hooks, size_t *length)
+static const char *fork_for_each(int socket, const char *own, size_t size, size_t *length)
 {
     uint64_t mask = mask_signals(-1);
     struct pollfd waits[] = {{socket, POLLIN}, {must(CALL(pidfd_open, getppid())), POLLIN}};
-    PyGILState_STATE lock = PyGILState_Ensure();
-    if (fork_hooks)
-        PyOS_BeforeFork();
     for (;;) {
         CALL(ppoll, waits, 2);
         struct request *request = waits[1].revents ? NULL : receive(socket);
@@ -200,9 +197,6 @@ static const char *fork_for_each(int socket, const char *own, size_t size, int f
             _exit(0);
         if (admit(request, own, size, 0)) {
             mask_signals(mask);
-            if (fork_hooks)
-                PyOS_AfterFork_Child();
-            PyGILState_Release(lock);
             *length = request->header.sizes[2];
             return request->steps + request->header.sizes[0] + request->header.sizes[1];
         }

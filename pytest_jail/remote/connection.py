@@ -30,7 +30,7 @@ from pytest_jail.text import printable
 from pytest_jail.verdicts import Outcome, Verdict
 
 __tracebackhide__ = True
-SERVER = "pytest_jail.remote.server:serve"
+SERVER = "pytest_jail.remote.server:prepare"
 _CHANNEL = 3
 _FIRST_READ = 1 << 16
 #: How often a long call's wait for a core is read.

@@ -1,11 +1,10 @@
 """The process inside the jail: it imports the untrusted modules and does what the outside asks.
 
-A zygote imports this once and is forked into each jail. Nothing here is trusted by the outside.
+A zygote prepares this once and is forked into each jail. Nothing here is trusted by the outside.
 """
 
 import builtins
 import copy
-import gc
 import importlib
 import inspect
 import io
@@ -57,7 +56,7 @@ class Server:
         self._codec = InsideCodec(self._ask)
         #: Whose turn it is to use the channel. The module's threads get it only while a call runs.
         self._turn = threading.RLock()
-        self._pid = _getpid()
+        self._pid = 0
         self._streams = sys.stdout, sys.stderr
         self._imported: set[str] = set()
         self._compiled: list[bytes] = []
@@ -85,6 +84,8 @@ class Server:
         }
 
     def run(self) -> NoReturn:
+        self._pid = _getpid()
+        os.set_inheritable(CHANNEL, False)
         self._turn.acquire()
         self._start(*self._receive()[1])
         self._reuse_code(*self._receive()[1])
@@ -265,20 +266,13 @@ def _public_names(module: object) -> tuple[str, ...]:
     return tuple(getattr(module, "__all__", [name for name in vars(module) if name[:1] != "_"]))
 
 
-def open_streams() -> None:
-    """Line buffering, so that what was printed before a kill is shown."""
+def prepare(server: type[Server] = Server) -> Callable[[], NoReturn]:
+    """In the zygote: do all that is the same in every jail."""
+    for name in _PRELOADED.split():
+        importlib.import_module(name)
+    # Line buffering, so that what was printed before a kill is shown.
     sys.stdout, sys.stderr = (
         open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
         for fd in (1, 2)
     )
-
-
-def serve(server: type[Server] = Server) -> NoReturn:
-    os.set_inheritable(CHANNEL, False)
-    open_streams()
-    server(CHANNEL).run()
-
-
-for _name in _PRELOADED.split():
-    importlib.import_module(_name)
-gc.freeze()
+    return server(CHANNEL).run

@@ -62,7 +62,7 @@ class Replica:
 
     def serve(self, env: Mapping[str, str], spec: Spec) -> bytes:
         """Returns only in a jail of that spec, with the note that came with its invitation."""
-        note = forking.serve(self._socket.fileno(), env, fork_hooks=False)
+        note = forking.serve(self._socket.fileno(), env)
         if spec.settings.rootfs:
             load_host_libraries()
         return note

@@ -26,7 +26,10 @@ class Zygote:
     """It has none of this process's memory, environment or descriptors, and never hears from a jail."""
 
     def __init__(self, entry: str) -> None:
-        """``entry`` is ``package.module:function``. The module is imported once, outside any jail."""
+        """``entry`` is ``package.module:function``, which returns what each fork is to call.
+
+        It runs once, outside any jail. Descriptors 1 and 2 are pipes then, and 3 is a socket.
+        """
         self._entry = entry
         self._lock = _thread.RLock()
         self._owner = 0
@@ -57,7 +60,7 @@ class Zygote:
         runtime.on_close(self.close)
 
     def fork(self, cell: Cell, *, env: Mapping[str, str], cwd: str, fds: Mapping[int, int]) -> Process:
-        """Call the function in the jail. ``fds`` maps numbers there to descriptors here."""
+        """Start a fork in the jail. ``fds`` maps numbers there to descriptors here."""
         with self._lock:
             self.start()
             try:

@@ -13,12 +13,13 @@ from pytest_jail.sandbox.host_libraries import load_host_libraries
 def serve(entry: str, own_paths: int) -> NoReturn:
     """``sys.path`` past ``own_paths`` is there only to find this package."""
     name, _, function = entry.partition(":")
-    payload = getattr(__import__(name, fromlist=[function]), function)
+    os.dup2(0, 3)
+    payload = getattr(__import__(name, fromlist=[function]), function)()
     del sys.path[own_paths:], sys.argv[1:]
     os.chdir("/")
     gc.freeze()
     try:
-        env, foreign = marshal.loads(forking.serve(0, {}, fork_hooks=True))
+        env, foreign = marshal.loads(forking.serve(0, {}))
         os.environ.update(env)
         if foreign:
             load_host_libraries()
