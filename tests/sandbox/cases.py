@@ -16,6 +16,7 @@ from support.cells import sh
 
 from pytest_jail import JailError
 from pytest_jail.sandbox import runtime
+from pytest_jail.sandbox.descriptors import examine
 from pytest_jail.sandbox.environment import inherited_environment
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.sandbox.watch import Watch
@@ -29,11 +30,11 @@ def jail(writable=(), readable=(), hidden=(), adjustable=False, **settings):
     return runtime.open_cell(Spec(parse_settings(settings), *paths, adjustable=adjustable))
 
 
-def forked(cell, function):
+def forked(cell, function, keep=()):
     """The repr of what a function returns in the jail, and the outcome."""
     reader, writer = os.pipe()
     watch = Watch(cell)
-    process = cell.fork(env=inherited_environment(cell), cwd="/", fds={1: writer})
+    process = cell.fork(env=inherited_environment(cell), cwd="/", fds={1: writer}, keep=examine(keep))
     if process is None:
         try:
             os.write(1, repr(function()).encode())
@@ -103,7 +104,8 @@ def test_a_read_only_file_cannot_be_reopened_for_writing(tmp_path):
     with open(tmp_path / "data", "rb", buffering=0) as file:
         file.read(2)
         for function, expected in ((file.read, "b'cdef'"), (vandalize, "None"), (file.read, "b'cdef'")):
-            with jail(writable=[tmp_path]) as cell:
+            spec = Spec(writable=(str(tmp_path),), reopened=examine([file.fileno()]).paths())
+            with runtime.open_cell(spec) as cell:
                 assert forked(cell, function, [file.fileno()])[0] == expected
         assert (tmp_path / "data").read_text() == "abcdef"
         vandalize()
