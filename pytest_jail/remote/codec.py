@@ -34,7 +34,7 @@ MODULE = 102  # name: an untrusted module
 HANDLE = 103  # handle[, content]: an object or class of the inside's that the outside has seen
 OBJECT = 104  # handle, class, hash or None, plain value or None: an object that stays inside
 ERROR = 105  # an exception
-LENT = 106  # number, ...: a callable, iterator or exception class that stays outside
+LENT = 106  # number, ...: a callable, iterator, exception or object that stays outside
 IMPORTED = 107  # module, name: something that the inside can look up itself
 RECORD = 108  # name, fields, values: a named tuple on its way in
 

@@ -16,6 +16,8 @@ from types import ModuleType
 from typing import Any
 
 from pytest_jail.remote import codec, specials
+from pytest_jail.remote.errors import CannotCross
+from pytest_jail.remote.lent_objects import StandIns
 from pytest_jail.remote.plain import CODES, KINDS, base_code
 from pytest_jail.remote.shared import Link
 
@@ -52,6 +54,7 @@ class InsideCodec(codec.Codec):
         #: Stand-ins for what the caller lent, and their numbers by identity.
         self._borrowed: dict[int, Any] = {}
         self._numbers: dict[int, int] = {}
+        self._stand_ins = StandIns(self._use, lambda: self.busy)
 
     def news(self) -> list[Any]:
         return self._descriptions
@@ -152,11 +155,23 @@ class InsideCodec(codec.Codec):
             return found(*node[3:]) if node[3:] else found
         if tag == codec.RECORD:
             return _record(key, tuple(node[2]))(*self.decode(node[3], depth))
-        details = [self.decode(part, depth + 1) for part in node[3:]]
+        # An object's state may lead back to it, so its stand-in comes first.
+        role, (*parts, state) = node[2], node[3:] if node[2] == "object" else [*node[3:], None]
+        details = [self.decode(part, depth + 1) for part in parts]
         if key not in self._borrowed:
-            stand_in = self._borrowed[key] = self._borrow(key, node[2], details)
+            stand_in = self._borrowed[key] = self._borrow(key, role, details)
             self._numbers[id(stand_in)] = key
-        return self._borrowed[key]
+        stand_in = self._borrowed[key]
+        if role == "object" and details[3] is not None:
+            self._stand_ins.hashes[id(stand_in)] = details[3]
+        if state is not None:
+            stand_in.__dict__ = self.decode(state, depth + 1)
+        return stand_in
+
+    def _use(self, stand_in: object, *request: object) -> Any:
+        if id(stand_in) not in self._numbers:
+            raise CannotCross(f"the methods of the test's {type(stand_in).__name__} cannot cross to a copy")
+        return self._ask("use", self._numbers[id(stand_in)], *request)
 
     def _borrow(self, number: int, role: str, details: list[Any]) -> object:
         ask = self._ask
@@ -170,6 +185,8 @@ class InsideCodec(codec.Codec):
             except Exception:
                 error.args = tuple(arguments)
             return error
+        if role == "object":
+            return self._stand_ins.make(*details[:3])
         if role == "iterator":
             return _BorrowedIterator(lambda: ask("next", number))
 

@@ -10,7 +10,7 @@ from sys import getrefcount
 from types import BuiltinFunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pytest_jail.remote import codec
+from pytest_jail.remote import codec, lent_objects
 from pytest_jail.remote.conduct import INDIRECT, Arrival
 from pytest_jail.remote.errors import CannotCross, TracebackInJail
 from pytest_jail.remote.importer import RemoteModule
@@ -47,9 +47,11 @@ class OutsideCodec(codec.Codec):
         self._classes = 0
         #: Mirrors that came straight from a module, so that a later jail can take them over.
         self._imported: dict[tuple[str, str], Mirror] = {}
-        #: What the inside may refer to, and what it may do with each: call, iterator, class or error.
+        #: What the inside may refer to, and what it may do with each: call, iterator, class, error or object.
         self.lent: list[tuple[Any, str]] = []
         self._numbers: dict[int, int] = {}
+        #: The lent objects, by the identity of their ``__dict__``.
+        self._owners: dict[int, Any] = {}
         #: The module's objects in the last message.
         self.arrivals: list[Arrival] = []
 
@@ -61,6 +63,9 @@ class OutsideCodec(codec.Codec):
         self._objects, self._released, self._classes = dict(saved.objects), [*saved.released], 0
         self.lent = [*saved.lent]
         self._numbers = {id(value): number for number, (value, _) in enumerate(self.lent)}
+        self._owners = {}
+        for value in (value for value, role in self.lent if role == "object"):
+            self._note_owner(value)
         self.busy = True  # refilling a set hashes proxies, and there is no jail to ask
         try:
             self.shared.restore(saved.links)
@@ -144,6 +149,7 @@ class OutsideCodec(codec.Codec):
 
     def _encode_callers(self, value: Any, depth: int) -> list[Any]:
         """Something of the caller's that is no plain value."""
+        cls: Any = type(value)
         if isinstance(value, AssertionError):  # whose message holds the expected value
             return self._lend(value, "error", depth, type(value))
         if isinstance(value, BaseException):
@@ -167,10 +173,20 @@ class OutsideCodec(codec.Codec):
             return self._lend(value, "call", depth, title, doc if is_function else None, is_function)
         if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             return self._lend(value, "iterator", depth)
+        if members := lent_objects.members_of(cls):
+            node = self._lend(
+                value, "object", depth, *lent_objects.describe(value, members, bool(self.keyed))
+            )
+            self._note_owner(value)
+            return node
         raise CannotCross(
             f"a {type(value).__name__} object cannot cross into the jail: only plain values, callables, "
-            "iterators, exceptions and the module's own objects can"
+            "iterators, exceptions, and objects of the module's or the tests' own classes can"
         )
+
+    def _note_owner(self, value: object) -> None:
+        if hasattr(value, "__dict__"):
+            self._owners[id(vars(value))] = value
 
     def _lend(self, value: object, role: str, depth: int, *details: object) -> list[Any]:
         nodes = [self.encode(detail, depth + 1) for detail in details]
@@ -194,7 +210,14 @@ class OutsideCodec(codec.Codec):
             factory = KINDS[node[0]].parts(value)[0]  # which is no part of its value
             self.arrivals[count:] = [it for it in self.arrivals[count:] if it[1] is not factory]
             return value
-        return super().decode_plain(node, depth, cls, value)
+        link = self.shared.by_number.get(node[1]) if self._owners else None
+        if link is None or (owner := self._owners.get(id(link.value))) is None:
+            return super().decode_plain(node, depth, cls, value)
+        earlier = dict(vars(owner))
+        try:
+            return super().decode_plain(node, depth, cls, value)
+        finally:
+            lent_objects.refuse_overrides(owner, earlier)
 
     def decode_object(self, node: list[Any], depth: int) -> Any:
         tag, key = node[0], node[1]

@@ -15,7 +15,7 @@ from types import BuiltinFunctionType
 from typing import Any, NamedTuple, NoReturn
 
 from pytest_jail.errors import JailError, Killed
-from pytest_jail.remote import codec
+from pytest_jail.remote import codec, lent_objects
 from pytest_jail.remote.conduct import Conduct
 from pytest_jail.remote.connection import Connection
 from pytest_jail.remote.errors import CannotCross, Misbehaved
@@ -243,6 +243,9 @@ class Session:
 
     def _serve_call(self, number: int, keywords: Any, *args: object) -> object:
         return self._lent(number, "call")(*args, **dict(keywords or ()))
+
+    def _serve_use(self, number: int, act: str, name: str, keywords: Any, *args: object) -> object:
+        return lent_objects.use(self._lent(number, "object"), act, name, keywords, args)
 
     def _serve_next(self, number: int) -> object:
         return next(self._lent(number, "iterator"))

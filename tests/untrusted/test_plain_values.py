@@ -1,5 +1,6 @@
 """What crosses by value, and how changes to containers come back."""
 
+import argparse
 import array
 import collections
 import datetime as dt
@@ -184,7 +185,7 @@ def test_a_result_past_a_limit_is_refused_and_the_module_lives_on(it, code, mess
 
 
 def test_what_cannot_cross_says_so(it):
-    class Mine:
+    class Mine(argparse.Namespace):
         pass
 
     with open(__file__) as file:

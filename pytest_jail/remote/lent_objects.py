@@ -1,0 +1,130 @@
+"""Instances of the test's own classes, such as a linked list's nodes, which stay outside and are lent.
+
+The stand-in inside has the instance's ``__dict__``, linked like any other dict. For what its class defines,
+the stand-in asks the outside. A library's class is never lent: its methods would be a way to act out there.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import lru_cache
+from types import FunctionType
+from typing import Any
+
+from pytest_jail.remote import specials
+from pytest_jail.remote.errors import CannotCross
+
+#: A class's methods, the attributes that it computes, and its constants, by name.
+Members = tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]
+_EMPTY_BASES = frozenset({"builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol"})
+_SPECIALS = specials.METHODS - {"__await__", "__exit__", "__aexit__", "__enter__", "__aenter__"}
+
+
+def _is_own(cls: type) -> bool:
+    module = sys.modules.get(cls.__module__)
+    path = str(getattr(module, "__file__", ""))
+    package = cls.__module__.partition(".")[0]
+    is_installed = package in sys.stdlib_module_names or package == "pytest_jail" or "-packages/" in path
+    return package == "__main__" or (path.endswith(".py") and not is_installed)
+
+
+@lru_cache(256)
+def members_of(cls: type) -> Members | None:
+    """What the inside may use of an instance's class. None if the class is not wholly the caller's own."""
+    bases = [it for it in cls.__mro__ if f"{it.__module__}.{it.__name__}" not in _EMPTY_BASES]
+    if not bases or not all(map(_is_own, bases)):
+        return None
+    defined = {name: it for base in reversed(bases) for name, it in vars(base).items()}
+    methods: list[str] = []
+    computed: list[str] = []
+    constants: list[str] = []
+    for name, it in defined.items():
+        if isinstance(it, FunctionType | staticmethod | classmethod):
+            if name in _SPECIALS or not name.startswith("_"):
+                methods.append(name)
+        elif not name.startswith("_"):
+            (computed if hasattr(it, "__set__") else constants).append(name)
+    return tuple(methods), tuple(computed), tuple(constants)
+
+
+def describe(value: Any, members: Members, is_key: bool) -> tuple[object, ...]:
+    """What makes a stand-in, and then the state that it gets each time that the object crosses."""
+    cls = type(value)
+    hashed = hash(value) if is_key and "__hash__" in members[0] else None
+    return cls.__name__, members, cls.__hash__ is None, hashed, getattr(value, "__dict__", None)
+
+
+def use(value: Any, act: str, name: str, keywords: Any, arguments: tuple[Any, ...]) -> object:
+    """Outside: do what a stand-in asks for, which is hostile."""
+    cls: Any = type(value)
+    methods, computed, constants = members_of(cls) or ((), (), ())
+    if act == "call" and name in methods:
+        return getattr(value, name)(*arguments, **dict(keywords or ()))
+    if act == "get" and name in (*computed, *constants):
+        return getattr(value, name)
+    if act == "set" and name in computed:
+        setattr(value, name, *arguments)
+        return None
+    raise AttributeError("that was not lent")
+
+
+def refuse_overrides(value: Any, earlier: dict[Any, Any]) -> None:
+    """Outside: a module that could replace ``tree.is_sorted`` would answer the test's own question."""
+    state = vars(value)
+    for name in [it for it in state if it not in earlier or earlier[it] is not state[it]]:
+        if type(name) is not str or name.startswith("__") or hasattr(_defined(type(value), name), "__get__"):
+            state.clear()
+            state.update(earlier)
+            raise CannotCross(f"it replaced a method of the test's {type(value).__name__} object")
+
+
+def _defined(cls: type, name: str) -> object:
+    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+
+
+class StandIns:
+    """Inside: makes the stand-ins. ``ask`` takes a stand-in, then the other arguments of ``use``."""
+
+    def __init__(self, ask: Callable[..., Any], is_busy: Callable[[], bool]) -> None:
+        self._ask, self._is_busy = ask, is_busy
+        self._classes: dict[object, Any] = {}
+        #: By identity, the hashes of those that came as keys.
+        self.hashes: dict[int, int] = {}
+
+    def make(self, name: str, members: Members, unhashable: bool) -> Any:
+        key = name, members, unhashable
+        if key not in self._classes:
+            methods, computed, constants = members
+            namespace: dict[str, Any] = {it: self._method(it) for it in methods}
+            namespace |= {it: property(self._getter(it), self._setter(it)) for it in computed}
+            namespace |= {it: _Constant(self._getter(it)) for it in constants}
+            if "__hash__" not in namespace:
+                namespace["__hash__"] = None if unhashable else object.__hash__
+            self._classes[key] = type(name, (), namespace | {"__module__": "caller"})
+        return self._classes[key]()
+
+    def _method(self, name: str) -> Callable[..., Any]:
+        def method(target: Any, /, *args: object, **kwargs: object) -> Any:
+            if not self._is_busy():
+                return self._ask(target, "call", name, tuple(kwargs.items()) or None, *args)
+            # A message is being built or read, so there is nobody to ask.
+            if name == "__hash__":
+                return self.hashes.get(id(target), id(target))
+            return getattr(object, name)(target, *args)
+
+        return method
+
+    def _getter(self, name: str) -> Callable[[Any], Any]:
+        return lambda target: self._ask(target, "get", name, None)
+
+    def _setter(self, name: str) -> Callable[[Any, Any], None]:
+        return lambda target, value: self._ask(target, "set", name, None, value)
+
+
+class _Constant:
+    """A class's attribute, which an instance's own hides."""
+
+    def __init__(self, get: Callable[[Any], Any]) -> None:
+        self._get = get
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        return self if instance is None else self._get(instance)
