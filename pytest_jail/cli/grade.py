@@ -56,6 +56,7 @@ def _parser() -> Parser:
         action="store_true",
         help="run the tests in the jail too, so that they can patch anything; scores could then be forged",
     )
+    add("--share-tmp", action="store_true", help="copy the temporary files that a test names in and out")
     add("--cgroup", metavar="PATH", help="a delegated cgroup to create jails under")
     add_settings(parser, UNTRUSTED, without=_INAPPLICABLE)
     return parser
@@ -104,7 +105,7 @@ def _assignment(arguments: argparse.Namespace, submissions: list[str], out: str)
     }
     private = (os.getcwd(), tests if not target else os.path.dirname(tests), reference, out, *sorted(places))
     cgroup = arguments.cgroup and os.path.abspath(arguments.cgroup)
-    rules = (flags, os.getcwd(), total_time, arguments.same_process, private, cgroup)
+    rules = (flags, os.getcwd(), total_time, arguments.same_process, arguments.share_tmp, private, cgroup)
     return Assignment(folder, provided | files, target, solution, modules, provided, *rules)
 
 

@@ -35,6 +35,7 @@ class Assignment(NamedTuple):
     base: str
     total_time: float
     same_process: bool
+    share_tmp: bool
     #: Paths that no jail may see.
     private: tuple[str, ...] = ()
     cgroup: str | None = None
@@ -42,7 +43,7 @@ class Assignment(NamedTuple):
     def digest(self) -> str:
         """Changes with whatever could change a score."""
         flags = sorted(self.flags.items())
-        rules = (self.target, flags, self.total_time, self.same_process)
+        rules = (self.target, flags, self.total_time, self.same_process, self.share_tmp)
         return fingerprint(
             repr(rules) + fingerprint(fingerprint("", self.provided), self.reference), self.tests
         )

@@ -1,6 +1,9 @@
 """The pytest hooks that give each test a fresh jail for the untrusted modules, and make its verdict stick."""
 
+import os
+import tempfile
 from collections.abc import Generator, Iterable, Mapping
+from contextlib import ExitStack, closing
 from typing import Any, TypeVar
 
 import pytest
@@ -11,8 +14,11 @@ from pytest_jail.remote.connection import Connection
 from pytest_jail.remote.errors import Misbehaved, traceback_in_jail
 from pytest_jail.remote.importer import Importer
 from pytest_jail.remote.proxies import is_remote
-from pytest_jail.remote.session import Commit, Session
-from pytest_jail.sandbox.runtime import open_cell
+from pytest_jail.remote.seeds import Seeds
+from pytest_jail.remote.session import Commit, Escort, Session
+from pytest_jail.remote.temporary import TemporaryFiles
+from pytest_jail.sandbox.cleanup import remove_directory
+from pytest_jail.sandbox.runtime import open_cell, scratch_directory
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.text import printable
 from pytest_jail.verdicts import Outcome, Verdict
@@ -26,9 +32,21 @@ _Wrapper = Generator[None, _T, _T]
 
 class FreshJails:
     def __init__(
-        self, names: Iterable[str], files: Mapping[str, bytes], spec: Spec, conduct: Conduct | None = None
+        self,
+        names: Iterable[str],
+        files: Mapping[str, bytes],
+        spec: Spec,
+        conduct: Conduct | None = None,
+        *,
+        share_tmp: bool,
     ) -> None:
-        self.remote = Session(tuple(names), files, self.connect, replays=True, conduct=conduct)
+        self._undo = ExitStack()
+        self._seeds = self._undo.enter_context(closing(Seeds()))
+        self._temporary = TemporaryFiles(self._move_tempfile()) if share_tmp else None
+        escorts: list[Escort] = [self._seeds, self._temporary] if self._temporary else [self._seeds]
+        self.remote = Session(
+            tuple(names), files, self.connect, replays=True, conduct=conduct, escorts=escorts
+        )
         self.spec = spec
         self._importer = Importer(self.remote)
         self._importer.install()
@@ -42,6 +60,14 @@ class FreshJails:
         #: This test has failed for its jail, which stays dead until the test ends.
         self._blamed = False
         self._has_verdict = False
+
+    def _move_tempfile(self) -> str:
+        """The machine's own temporary directory holds much that is not the tests'."""
+        folder = os.path.realpath(tempfile.mkdtemp(prefix="tmp-", dir=scratch_directory()))
+        self._undo.callback(remove_directory, folder)
+        self._undo.callback(setattr, tempfile, "tempdir", tempfile.tempdir)
+        tempfile.tempdir = folder
+        return folder
 
     def spec_for(self, item: pytest.Item) -> Spec:
         return self.spec
@@ -59,6 +85,7 @@ class FreshJails:
         self._importer.remove()
         self.reset()
         self.remote.close()
+        self._undo.close()
 
     def _shared(self, shared: bool) -> None:
         if self.remote.conduct is not None:
@@ -114,7 +141,10 @@ class FreshJails:
         request.addfinalizer(self._after_wide_teardown)
         self._shared(True)
         try:
-            return (yield)
+            value = yield
+            if self._temporary and isinstance(value, pytest.TempPathFactory):
+                self._temporary.roots.add(str(value.getbasetemp()))
+            return value
         finally:
             self._shared(False)
             if self.remote.sent != sent:
@@ -156,6 +186,7 @@ class FreshJails:
     def pytest_runtest_setup(self, item: pytest.Item) -> _Wrapper[None]:
         self._nodeid, self._blamed, self._has_verdict = item.nodeid, False, False
         self._shared(False)
+        self._seeds.forget()
         if (spec := self.spec_for(item)) != self.spec:
             self.reset()
             self.spec = spec

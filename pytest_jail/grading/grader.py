@@ -79,6 +79,10 @@ class Grader:
             for name in self._assignment.tests:
                 if f"No module named {name.removesuffix('.py')!r}" in faults[0]:
                     more += f"\n\nA jail sees nothing of the tests' folder. To give it {name}, use --provide."
+            if "FileNotFoundError" in faults[0] and not self._assignment.share_tmp:
+                more += (
+                    "\n\nTo give it a data file, use --provide. For the tests' temporary files, --share-tmp."
+                )
             raise SettingError("the reference solution must pass first\n\n" + "\n\n".join(faults[:3]) + more)
         if not questions:
             raise SettingError(

@@ -185,7 +185,10 @@ def _holds_tests(path: str) -> bool:
 
 class _TimedJails(FreshJails):
     def __init__(self, sitting: Sitting, apart: set[str]) -> None:
-        super().__init__(sitting.assignment.modules, sitting.files, sitting.spec, sitting.conduct)
+        given = sitting.assignment
+        super().__init__(
+            given.modules, sitting.files, sitting.spec, sitting.conduct, share_tmp=given.share_tmp
+        )
         self._sitting = sitting
         self.broken: JailError | None = None
         #: The files that are collected last, and what a jail repeats before and after they are.

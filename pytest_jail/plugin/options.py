@@ -18,14 +18,19 @@ MARKERS = (
 _SETTINGS = pytest.StashKey[Settings]()
 _FLAGS = {name: "--jail-" + name.replace("_", "-") for name in DEFINITIONS}
 _KEYS = {f"jail_{name}": name for name in DEFINITIONS}
-#: The flags that are not settings: their value's name, whether they repeat, and their help.
+#: The flags that are not settings: their value's name, argparse's action, and their help.
 _OTHER_FLAGS = {
-    "--jail-untrusted": ("NAME", True, "`import NAME` loads that module in a jail; the tests stay outside"),
-    "--jail-submission": ("PATH", False, "where the untrusted modules are"),
-    "--jail-report": ("FILE", False, "write every jailed test's verdict, usage and changes as JSON"),
-    "--jail-usage": ("N", False, "show the N hungriest tests by memory and by CPU (0 for all)"),
-    "--jail-keep": ("DIR", False, "save what each failed test wrote, tmp_path included"),
-    "--jail-cgroup": ("PATH", False, "a delegated cgroup to create jails under"),
+    "--jail-untrusted": (
+        "NAME",
+        "append",
+        "`import NAME` loads that module in a jail; the tests stay outside",
+    ),
+    "--jail-submission": ("PATH", "store", "where the untrusted modules are"),
+    "--jail-share-tmp": (None, "store_true", "copy the temporary files that a test names to those modules"),
+    "--jail-report": ("FILE", "store", "write every jailed test's verdict, usage and changes as JSON"),
+    "--jail-usage": ("N", "store", "show the N hungriest tests by memory and by CPU (0 for all)"),
+    "--jail-keep": ("DIR", "store", "save what each failed test wrote, tmp_path included"),
+    "--jail-cgroup": ("PATH", "store", "a delegated cgroup to create jails under"),
 }
 #: The names of all our flags in ``config.option``.
 DESTS = frozenset(flag[2:].replace("-", "_") for flag in ("--jail", *_FLAGS.values(), *_OTHER_FLAGS))
@@ -41,9 +46,10 @@ def add_options(parser: pytest.Parser) -> None:
         action = "append" if it.many else "store"
         group.addoption(_FLAGS[name], dest=f"jail_{name}", action=action, metavar=it.metavar, help=text)
         parser.addini(f"jail_{name}", f"default for {_FLAGS[name]}", default=None)
-    for flag, (metavar, many, text) in _OTHER_FLAGS.items():
+    for flag, (metavar, action, text) in _OTHER_FLAGS.items():
         dest = flag[2:].replace("-", "_")
-        group.addoption(flag, dest=dest, action="append" if many else "store", metavar=metavar, help=text)
+        named = {"metavar": metavar} if metavar else {}
+        group.addoption(flag, dest=dest, action=action, default=None, help=text, **named)
 
 
 def refuse_unknown_flags(parser: pytest.Parser, args: list[str]) -> None:

@@ -10,11 +10,17 @@ from pytest_jail.errors import SettingError
 from pytest_jail.grading.fresh_jails import FreshJails
 from pytest_jail.plugin import options, record, selection
 from pytest_jail.remote.connection import Connection
+from pytest_jail.remote.errors import traceback_in_jail
 from pytest_jail.remote.files import Files, Unreadable, arrange, has_module, is_script, read_files
 from pytest_jail.remote.loading import check_name, untrusted_spec
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import Settings
 from pytest_jail.verdicts import Outcome
+
+_FILES_HINT = (
+    "The module sees only its own files. Use --jail-share-tmp for the test's temporary files, "
+    "or mounts for data."
+)
 
 
 class UntrustedModules(FreshJails):
@@ -26,7 +32,10 @@ class UntrustedModules(FreshJails):
         submission = options.flag_path(config, "submission") or str(config.invocation_params.dir)
         self._private = [str(config.rootpath), submission, *_test_paths(config)]
         files = _read(config, submission, self._names)
-        super().__init__(self._names, files, self._spec(options.run_settings(config)))
+        self._share_tmp = bool(options.flag_value(config, "share_tmp"))
+        super().__init__(
+            self._names, files, self._spec(options.run_settings(config)), share_tmp=self._share_tmp
+        )
         config.add_cleanup(self.close)
 
     def _spec(self, settings: Settings) -> Spec:
@@ -54,6 +63,12 @@ class UntrustedModules(FreshJails):
             cell = connection.cell
             item.ihook.pytest_jail_started(nodeid=item.nodeid, item=item, limits=cell.limits, pid=cell.pid)
         return connection
+
+    def pytest_exception_interact(self, call: pytest.CallInfo[None], report: Any) -> None:
+        error = call.excinfo.value if call.excinfo else None
+        is_missing = isinstance(error, FileNotFoundError) and traceback_in_jail(error)
+        if is_missing and not self._share_tmp and hasattr(report.longrepr, "addsection"):
+            report.longrepr.addsection("jail", _FILES_HINT)
 
     def judged(self, node: Any, report: Any, outcome: Outcome) -> None:
         connection = self.remote.connection

@@ -48,6 +48,8 @@ class Conduct:
         self.learning = True
         #: The running test's id. Empty during collection and wider fixtures, which any test may trigger.
         self.test = ""
+        #: The tests whose seed the reference drew random numbers from.
+        self.drew: set[str] = set()
         self._acts: set[object] = set()
         #: For each place, how deep in its results the reference had objects.
         self._depths: dict[object, set[int]] = {}

@@ -19,10 +19,10 @@ _EMPTY_BASES = frozenset({"builtins.object", "abc.ABC", "typing.Generic", "typin
 _SPECIALS = specials.METHODS - {"__await__", "__exit__", "__aexit__", "__enter__", "__aenter__"}
 
 
-def _is_own(cls: type) -> bool:
-    module = sys.modules.get(cls.__module__)
-    path = str(getattr(module, "__file__", ""))
-    package = cls.__module__.partition(".")[0]
+def is_callers(module: str) -> bool:
+    """Whether a module is the tests' own code, and no library's."""
+    path = str(getattr(sys.modules.get(module), "__file__", ""))
+    package = module.partition(".")[0]
     is_installed = package in sys.stdlib_module_names or package == "pytest_jail" or "-packages/" in path
     return package == "__main__" or (path.endswith(".py") and not is_installed)
 
@@ -31,7 +31,7 @@ def _is_own(cls: type) -> bool:
 def members_of(cls: type) -> Members | None:
     """What the inside may use of an instance's class. None if the class is not wholly the caller's own."""
     bases = [it for it in cls.__mro__ if f"{it.__module__}.{it.__name__}" not in _EMPTY_BASES]
-    if not bases or not all(map(_is_own, bases)):
+    if not bases or not all(is_callers(str(it.__module__)) for it in bases):
         return None
     defined = {name: it for base in reversed(bases) for name, it in vars(base).items()}
     methods: list[str] = []

@@ -1,6 +1,7 @@
 """The codec outside the jail. It builds plain values and proxies, and looks up and runs nothing else."""
 
 import io
+import os
 import re
 import sys
 from collections import defaultdict
@@ -123,6 +124,8 @@ class OutsideCodec(codec.Codec):
             return self._reference(value, value._jail_class_handle, vars(value).get("_jail_class_origin"))
         if cls is RemoteModule and value._jail_session is self._session:
             return [codec.MODULE, value.__name__]
+        if cls.__name__ == "LocalPath" and isinstance(value, os.PathLike):  # pytest's tmpdir
+            value = Path(value)
         if isinstance(value, PurePath):
             if isinstance(value, Path):
                 return [codec.IMPORTED, "pathlib", "Path", str(value)]

@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 from pytest_jail.remote.codec import HEADER
 from pytest_jail.remote.errors import CannotCross
 from pytest_jail.remote.inside import InsideCodec
+from pytest_jail.remote.temporary import TemporaryInside
 
 CHANNEL = 3
 #: What answers to exercises import most. Here it costs once, not once a test.
@@ -62,6 +63,7 @@ class Server:
         self._compiled: list[bytes] = []
         self._loop: Any = None
         self._tasks: dict[int, Any] = {}
+        temporary = TemporaryInside()
         self.operations: dict[str, Callable[..., Any]] = {
             "call": _call,
             "special": lambda name, target, *args: getattr(type(target), name)(target, *args),
@@ -81,6 +83,10 @@ class Server:
             "cancel": self._cancel,
             "compiled": self._take_compiled,
             "printer": self._choose_printer,
+            "set_random": random.setstate,
+            "get_random": random.getstate,
+            "take_files": temporary.take,
+            "give_files": temporary.give,
         }
 
     def run(self) -> NoReturn:

@@ -10,9 +10,9 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import BuiltinFunctionType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from pytest_jail.errors import JailError, Killed
 from pytest_jail.remote import codec, lent_objects
@@ -31,12 +31,24 @@ __tracebackhide__ = True
 FOLDER = "/tmp/submission"
 _MOST_COMPILED = 16 << 20
 _ANSWERS = ("return", "raise", "refuse")
+#: The requests that run the module's own code.
+_ESCORTED = frozenset({"call", "special", "getattr", "setattr", "import"})
+
+
+class Escort(Protocol):
+    """Keeps something of the caller's process in step with the jail, around each outermost request."""
+
+    def before(self, session: "Session", values: tuple[object, ...]) -> None: ...
+    def after(self, session: "Session") -> None: ...
+    def save(self) -> object: ...
+    def restore(self, saved: Any) -> None: ...
 
 
 class Commit(NamedTuple):
     log: tuple[tuple[bytes, str], ...]
     print_patched: bool
     codec: Saved
+    escorts: tuple[object, ...]
 
 
 class Session:
@@ -49,6 +61,7 @@ class Session:
         replays: bool = False,
         conduct: Conduct | None = None,
         folder: str = FOLDER,
+        escorts: Sequence[Escort] = (),
     ) -> None:
         self.names = names
         self.conduct = conduct
@@ -59,6 +72,7 @@ class Session:
         #: How many requests have handed the module a value.
         self.disclosures = 0
         self._connect = connect
+        self._escorts = escorts
         seed = int.from_bytes(os.urandom(7), "little")
         listed = [part for entry in files.items() for part in entry]
         self._start = codec.frame(["start", None, folder, seed, [~CODES[tuple], None, [*names]], *listed])
@@ -70,7 +84,11 @@ class Session:
         self._print_patched = False
         #: Each message sent, and the verb that it got back.
         self._log: list[tuple[bytes, str]] | None = [] if replays else None
-        self.committed = Commit((), False, self.codec.save())
+        self.committed = self._state()
+
+    def _state(self) -> Commit:
+        escorts = tuple(it.save() for it in self._escorts)
+        return Commit(tuple(self._log or ()), self._print_patched, self.codec.save(), escorts)
 
     def module(self, name: str) -> RemoteModule:
         if name.partition(".")[0] not in self.names:
@@ -100,7 +118,7 @@ class Session:
     def commit(self) -> None:
         """Make all that has happened part of every later jail."""
         if self.failure is None and self._log is not None and self.changed:
-            self.committed = Commit(tuple(self._log), self._print_patched, self.codec.save())
+            self.committed = self._state()
 
     def keep_compiled(self) -> None:
         """Spare later jails the compiling. This one could put into the code whatever it has been told."""
@@ -114,9 +132,11 @@ class Session:
         """End the jail, and go back to the last commit, or to another one."""
         with self._lock:
             if self._log is not None and (to or self.changed):
-                log, self._print_patched, saved = self.committed = to or self.committed
+                log, self._print_patched, saved, escorts = self.committed = to or self.committed
                 self._log, self.failure = [*log], None
                 self.codec.restore(saved)
+                for escort, state in zip(self._escorts, escorts, strict=True):
+                    escort.restore(state)
             if self.connection is not None:
                 self.connection.close()
                 self.connection = None
@@ -142,13 +162,26 @@ class Session:
     def request(self, verb: str, *values: Any) -> Any:
         """Have the inside do one thing, and serve its questions meanwhile."""
         with self._lock:
+            if not self._escorts or self._depth or self.codec.busy or self.failure or verb not in _ESCORTED:
+                return self.exchange(verb, *values)
+            for escort in self._escorts:
+                escort.before(self, values)
+            try:
+                return self.exchange(verb, *values)
+            finally:
+                for escort in () if self.failure else self._escorts:
+                    escort.after(self)
+
+    def exchange(self, verb: str, *values: Any) -> Any:
+        """A request with no escorts."""
+        with self._lock:
             if self.failure is not None:
                 raise type(self.failure)(*self.failure.args)
             if self.codec.busy:
                 raise CannotCross("an object in the jail was used while a value was crossing")
             if (type(builtins.print) is BuiltinFunctionType) is self._print_patched:
                 self._print_patched = not self._print_patched
-                self.request("printer", self._print_patched)
+                self.exchange("printer", self._print_patched)
             if self.conduct is not None and verb in ("getattr", "call"):
                 self.conduct.refuse_stray(values[0])
             data = self.codec.dumps(verb, values)
@@ -156,7 +189,7 @@ class Session:
             try:
                 answer, result = self._converse(data, (verb, *values[:1]))
             except (Killed, JailError, Misbehaved) as error:
-                self._fail(error)
+                self.fail(error)
             except BaseException as error:
                 self.failure = Misbehaved(f"a call into the jail was cut short by {type(error).__name__}")
                 raise
@@ -171,17 +204,17 @@ class Session:
             if answer == "refuse":
                 raise CannotCross(printable(str(result)[:1000]))
             if not isinstance(result, Exception):
-                self._fail(Misbehaved("the untrusted module broke the protocol: it raised no exception"))
+                self.fail(Misbehaved("the untrusted module broke the protocol: it raised no exception"))
             if getattr(type(result), "_jail_exits", False):
                 name = (
                     f"{type(result).__name__}({', '.join(printable(repr(it)[:200]) for it in result.args)})"
                 )
                 failure = Misbehaved(f"the untrusted module raised {name}, which can only fail a test")
                 failure.__context__ = result.__context__
-                self._fail(failure)
+                self.fail(failure)
             raise result
 
-    def _fail(self, error: Exception) -> NoReturn:
+    def fail(self, error: Exception) -> NoReturn:
         self.failure = self.failure or error
         raise error.with_traceback(None)
 
