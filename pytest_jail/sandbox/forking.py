@@ -103,12 +103,16 @@ def _settle(code: bytes, encoded: dict[bytes, bytes]) -> None:
     os.environ._data = os.environb._data = encoded  # type: ignore[attr-defined]
 
 
+def has_native_threads() -> bool:
+    """Whether this process has threads that are not Python's."""
+    return os.stat("/proc/self/task").st_nlink - 2 > _thread._count() + 1
+
+
 def fork(request: bytes, fds: Sequence[int], env: Mapping[str, str]) -> bool:
     """Carry out a cell's request here. Returns True in the child."""
     own, encoded = _with_environment(env)
-    # Threads that are not Python's belong to a library, whose fork handlers may stop and restart them.
-    has_native_threads = os.stat("/proc/self/task").st_nlink - 2 > _thread._count() + 1
-    side = lib.fork_once(request, len(request), fds, len(fds), own, len(own), has_native_threads)
+    # A library's fork handlers may stop its threads and restart them.
+    side = lib.fork_once(request, len(request), fds, len(fds), own, len(own), has_native_threads())
     if side < 0:
         raise MemoryError
     if side:

@@ -144,6 +144,51 @@ def test_watchdogs_fail_one_test(project):
     assert "in test_slow" in result.output
 
 
+def test_a_conftests_own_watchdog_does_not_hang_the_jail(project):
+    conftest = """
+        import faulthandler
+
+        def pytest_configure(): faulthandler.dump_traceback_later(600, exit=True)
+    """
+    source = """
+        import faulthandler, time, pytest
+
+        @pytest.mark.parametrize("turn", range(6))
+        def test_fails(turn): assert turn % 5
+
+        def test_arms_its_own(tmp_path):
+            faulthandler.dump_traceback_later(0.01, file=(file := open(tmp_path / "dump", "w")))
+            while "test_arms_its_own" not in (tmp_path / "dump").read_text():
+                time.sleep(0.01)
+            faulthandler.cancel_dump_traceback_later()
+            file.close()
+    """
+    result = run(write(project, conftest=conftest, test_it=source), "--jail-timeout=30")
+    assert set(result.verdicts().values()) == {"ok"}, result.output
+    assert list(result.outcomes().values()) == ["failed", *["passed"] * 4, "failed", "passed"]
+
+
+def test_pyfakefs_in_a_wide_fixture(project):
+    source = """
+        import os, pytest
+
+        @pytest.fixture(scope="module")
+        def files(fs_module): fs_module.create_file("/made/up", contents="text")
+
+        @pytest.mark.parametrize("turn", range(6))
+        def test_it(files, turn):
+            assert open("/made/up").read() == "text" and not os.path.exists("/usr")
+            print(turn)
+            assert turn != 3
+    """
+    plugins = ["pyfakefs.pytest_plugin"]
+    plain = compare(write(project, test_it=source), "-rA", plugins=plugins, modes=["--jail-scope=module"])
+    assert list(plain.outcomes().values()).count("passed") == 5
+    refused = run(project, "--jail", plugins=plugins)
+    assert set(refused.outcomes().values()) == {"error"}
+    assert 'Fix: set scope="module"' in refused.report("test_it[0]", "setup")["longrepr"]
+
+
 ESCAPES = {
     "protocol": "runtestprotocol(item, nextitem=nextitem); return True",
     "no setup": "call_and_report(item, 'call'); return True",

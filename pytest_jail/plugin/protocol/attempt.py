@@ -1,6 +1,8 @@
 """One attempt at a jailed test, outside the jail: from the fork to the verdict and the reports."""
 
 import contextlib
+import os
+from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import pytest
@@ -67,6 +69,11 @@ class Attempt:
             internals.set_up(item, fixture)
         later = sharing.later_in_module(item, run.position(item)) if settings.scope == "module" else []
         sharing.set_up_ahead(later)
+        if type(os) is not ModuleType:
+            raise JailError(
+                "cannot make a jail while a wide fixture fakes the file system in pytest itself. "
+                'Fix: set scope="module" or use --jail-scope=worker, so that the fixture runs in the jail.'
+            )
         if settings.scope != "module" and run.tests_to_jail >= _MANY_TESTS:
             run.heap.gather()
         spec = run.view.spec(settings)

@@ -6,6 +6,8 @@ import sys
 import tempfile
 from typing import Any
 
+from pytest_jail.plugin.protocol.timers import SpareWatchdog, Timers
+
 #: A jailed test has up to this many more frames below it than a plain one.
 _EXTRA_FRAMES = 30
 
@@ -13,7 +15,8 @@ _EXTRA_FRAMES = 30
 class Inherited:
     """Make it just before the fork, and call one of its methods on each side."""
 
-    def __init__(self) -> None:
+    def __init__(self, timers: Timers) -> None:
+        self._has_lost_watchdog = timers.may_leave_a_watchdog()
         self._random = random.getstate()
         # Since Python 3.12 a fork forgets the current event loop, which a wide fixture may have set.
         self._policy: Any = getattr(sys.modules.get("asyncio.events"), "_event_loop_policy", None)
@@ -25,6 +28,8 @@ class Inherited:
             self._policy._local = self._loops
         if tempfile.tempdir not in (None, "/tmp") and not os.access(tempfile.gettempdir(), os.W_OK):
             tempfile.tempdir = None
+        if self._has_lost_watchdog:
+            SpareWatchdog().install()
         _keep_room_to_recurse()
 
     def move_on_outside(self) -> None:

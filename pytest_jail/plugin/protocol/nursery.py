@@ -221,7 +221,7 @@ class Nursery:
             closing(_socket.socket(_socket.AF_UNIX)) as inner,
         ):
             inner.setblocking(True)
-            inherited = Inherited()
+            inherited = Inherited(run.timers)
             server = Replica.fork()
             if isinstance(server, Replica):
                 try:

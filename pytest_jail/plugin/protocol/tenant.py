@@ -82,7 +82,7 @@ class Tenant:
         run.files.note_offsets()
         self._owned.callback(run.files.restore_offsets)
         quiet = not shared and not streams.has_captured()
-        inherited = Inherited()
+        inherited = Inherited(run.timers)
         environment, current_test = run.environment(self.cell), os.environ.get(CURRENT_TEST)
         self.watch = Watch(self.cell)
         process = self.cell.fork(env=environment, cwd=working_directory(), fds=streams.fds, keep=keep)

@@ -4,11 +4,15 @@ A fork inherits neither timers nor threads. Left running outside, they would end
 """
 
 import faulthandler
+import os
+import sys
+import threading
 from typing import Any
 
 import pytest
 
 from pytest_jail.plugin import internals
+from pytest_jail.sandbox.forking import has_native_threads
 
 
 class Timers:
@@ -29,6 +33,10 @@ class Timers:
         has_timeouts = hasattr(self._hook, "pytest_timeout_set_timer")
         return self._fault_seconds > 0 or bool(has_timeouts and getattr(self._config, "_env_timeout", True))
 
+    def may_leave_a_watchdog(self) -> bool:
+        """Whether a fork could inherit a watchdog that a conftest file armed, and ``stop`` has not ended."""
+        return not self._fault_seconds and has_native_threads()
+
     def stop(self) -> None:
         if self._fault_seconds > 0:
             faulthandler.cancel_dump_traceback_later()
@@ -41,3 +49,31 @@ class Timers:
             faulthandler.dump_traceback_later(self._fault_seconds, file=file or 2, exit=self._fault_exits)
         if self.timeout:
             self._hook.pytest_timeout_set_timer(**self.timeout)
+
+
+class SpareWatchdog:
+    """Takes the place of faulthandler's in a fork, which would wait for ever on its lost thread."""
+
+    def __init__(self) -> None:
+        self._cancelled = threading.Event()
+
+    def install(self) -> None:
+        vars(faulthandler).update(dump_traceback_later=self._arm, cancel_dump_traceback_later=self._cancel)
+
+    def _cancel(self) -> None:
+        self._cancelled.set()
+
+    def _arm(self, timeout: float, repeat: bool = False, file: Any = None, exit: bool = False) -> None:
+        self._cancel()
+        self._cancelled = cancelled = threading.Event()
+        file = sys.stderr if file is None else file
+
+        def watch() -> None:
+            while not cancelled.wait(timeout):
+                faulthandler.dump_traceback(file)
+                if exit:
+                    os._exit(1)
+                if not repeat:
+                    return
+
+        threading.Thread(target=watch, daemon=True).start()
