@@ -46,6 +46,12 @@ def test_hints_name_the_fix_and_the_fix_works(project, tmp_path):
     assert f'mounts=["{outside}:{outside}"]' in result.report("test_path")["longrepr"]
     assert 'network="host", or scope="module"' in result.report("test_server")["longrepr"]
     assert 'scope="module"' in result.report("test_thread")["longrepr"]
+    polling = (
+        SERVER.partition("    def test_server")[0]
+        + "    def test_it(echo): assert threading.Event().wait(0.6)"
+    )
+    polled = run(write(project, polling=polling), "--jail", "polling.py")
+    assert "--jail-scope=worker" in polled.report("test_it")["longrepr"]
     assert "--- jail" not in result.report("test_nothing_to_do_with_jails")["longrepr"]
     assert "secret value" not in result.output
 

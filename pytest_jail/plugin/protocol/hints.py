@@ -17,6 +17,7 @@ _NO_NETWORK = re.compile(
 )
 _REFUSED = re.compile(rf"\[Errno {errno.ECONNREFUSED}\]|Connection refused|ConnectionRefusedError")
 _WAITED = re.compile(r"Timeout|timed out|\bEmpty\b")
+_LONG_ENOUGH_TO_WAIT = 0.5
 _SHOWN_ANYWAY = ("/proc/", "/sys/", "/dev/")
 
 
@@ -42,8 +43,10 @@ def _missing_paths(error: BaseException | None) -> list[str]:
     return [str(it) for it in dict.fromkeys(paths[:100]) if not os.path.lexists(it)][:_MOST_PATHS]
 
 
-def hints(evidence: str, missing: Sequence[str], settings: Settings, fixture_threads: bool) -> Iterator[str]:
-    """Outside: hints for a failure whose traceback and messages are ``evidence``."""
+def hints(
+    evidence: str, missing: Sequence[str], settings: Settings, fixture_threads: bool, seconds: float = 0.0
+) -> Iterator[str]:
+    """Outside: hints for a failure whose traceback and messages are ``evidence``, after so many seconds."""
     if settings.network != "host" and _REFUSED.search(evidence):
         yield (
             "The jail has its own loopback, so a server outside it, such as a wide fixture's, refuses "
@@ -51,8 +54,11 @@ def hints(evidence: str, missing: Sequence[str], settings: Settings, fixture_thr
         )
     elif settings.network != "host" and _NO_NETWORK.search(evidence):
         yield 'The jail has no network. Set network="host" to give it the host\'s.'
-    elif fixture_threads and _WAITED.search(evidence):
-        yield 'A wide fixture\'s threads do not run in the jail. Set scope="module" to start them inside it.'
+    elif fixture_threads and (seconds >= _LONG_ENOUGH_TO_WAIT or _WAITED.search(evidence)):
+        yield (
+            'A wide fixture\'s threads do not run in the jail. Set scope="module" to start them inside it, '
+            "or for a session fixture use --jail-scope=worker."
+        )
     if names := sorted(set(_VARIABLE.findall(evidence)).intersection(withheld(settings))):
         listed = ", ".join(f'"{name}"' for name in names)
         yield f"{', '.join(names)}: set outside the jail, but not passed in. Set pass_env=[{listed}]."

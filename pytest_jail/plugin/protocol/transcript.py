@@ -145,7 +145,7 @@ class Transcript:
         evidence = str(longrepr)[-_LONGEST_EVIDENCE:]
         self.no_space |= f"[Errno {errno.ENOSPC}]" in evidence
         threads = self._run.has_fixture_threads()
-        explain(report, list(hints.hints(evidence, missing, self._settings, threads)))
+        explain(report, list(hints.hints(evidence, missing, self._settings, threads, report.duration)))
 
     def _on_subtest(self, data: object, failed: object, captured: object) -> object:
         item, count = self._item, conform(failed, int)
