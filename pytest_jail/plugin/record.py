@@ -21,6 +21,12 @@ _MOST_DISCARDED = 6
 #: Python and pytest write these by themselves, and nobody misses them.
 _BY_PRODUCTS = frozenset({"__pycache__", ".pytest_cache", ".hypothesis"})
 _KEY = pytest.StashKey["Recorder"]()
+_UNEVENTFUL = {"verdict": Verdict.OK.value, "message": ""}
+
+
+def compact(record: dict[str, Any]) -> dict[str, Any]:
+    """One object for the commonest record, since pytest keeps every report until the run ends."""
+    return _UNEVENTFUL if record == _UNEVENTFUL else record
 
 
 def attach(item: pytest.Item, report: pytest.TestReport, outcome: Outcome, cell: "Cell | None") -> None:
@@ -76,7 +82,7 @@ class Recorder:
                 self._add_files(record, nodeid, failure is not None, cell)
             except (JailError, OSError) as error:
                 record["trouble"] = f"cannot list or keep the test's files: {error}"
-        return record
+        return compact(record)
 
     def _add_files(self, record: dict[str, Any], nodeid: str, failed: bool, cell: "Cell") -> None:
         scope = cell.spec.settings.scope

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from pytest_jail.plugin import header, json_report, options, summary
+from pytest_jail.plugin import header, json_report, options, record, summary
 from pytest_jail.plugin.summary import Result
 from pytest_jail.verdicts import Verdict
 
@@ -54,7 +54,8 @@ class Reporter:
             self._running[key] = Result(report.nodeid)
         result = self._running[key]
         result.outcome = _combined(result.outcome, report)
-        result.record = getattr(report, "jail", result.record)
+        if hasattr(report, "jail"):
+            result.record = report.jail = record.compact(report.jail)
         # JUnit takes a test's properties from its teardown, or from its call if both failed.
         if self._junit and result.record and (report.failed or report.when == "teardown"):
             usage = result.record["usage"]
@@ -80,10 +81,10 @@ class Reporter:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> Generator[None, _Status, _Status]:
         status = yield
-        record = getattr(report, "jail", None)
-        if record is None or not record.get("decisive") or status is None:
+        ending = getattr(report, "jail", None)
+        if ending is None or not ending.get("decisive") or status is None:
             return status
-        verdict = Verdict(record["verdict"])
+        verdict = Verdict(ending["verdict"])
         if status[0] == "passed":
             return "passed", verdict.letter, (verdict.word, {"yellow": True})
         return (status[0], verdict.letter, verdict.word) if status[0] in ("failed", "error") else status

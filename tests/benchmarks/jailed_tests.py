@@ -73,6 +73,8 @@ def realistic(folder):
     yield beside_forked("200 tests, NumPy, pandas and 500 MB live", heavy, 200, 1.5, rounds=3)
     fixtures = write_suite(folder / "fixtures", 300, USING_FIXTURES, FIXTURES)
     yield beside_forked("300 tests with fixtures", fixtures, 300, 1.5, rounds=3)
+    hooked = write_suite(folder / "hooked", 500, conftest="def pytest_runtest_setup(item): pass")
+    yield beside_forked("500 trivial tests beside a conftest hook", hooked, 500, 1.5, rounds=3)
     failing = write_suite(folder / "failing", 200, FAILING)
     yield beside_forked("200 failing tests", failing, 200, 1.5, outcome="failed", rounds=3)
 

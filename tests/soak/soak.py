@@ -92,7 +92,7 @@ class Soak:
     def long(self, arguments):
         """Many tests with -n 2, one in ten killed, beside plain pytest with one in ten failing."""
         count = arguments.tests
-        self.start_counted("plain", count, "-n2", SOAK_LOG="plain.log", SOAK_PLAIN=1).wait()
+        self.start_counted("plain", count, "-n2", "-omarkers=free", SOAK_LOG="plain.log", SOAK_PLAIN=1).wait()
         self.start_counted("long", count, "-n2", SOAK_LOG="jailed.log").wait()
         self.check_verdicts("long", count)
         self.check_nothing_is_left()

@@ -11,6 +11,8 @@ import pytest
 COUNT = int(os.environ.get("SOAK_TESTS", "0"))
 PLAIN = "SOAK_PLAIN" in os.environ
 SAMPLES = 20
+#: pytest copies a marker's name into every report, so the plain run's tests have one too.
+MARKER = pytest.mark.free if PLAIN else pytest.mark.jail
 
 
 def spin():
@@ -35,7 +37,7 @@ def kill_for(number):
 
 @pytest.mark.parametrize(
     "number",
-    [pytest.param(it, marks=() if PLAIN else pytest.mark.jail(**kill_for(it)[1])) for it in range(COUNT)],
+    [pytest.param(it, marks=MARKER(**kill_for(it)[1])) for it in range(COUNT)],
 )
 def test_one_in_ten_is_killed(number):
     if act := kill_for(number)[2]:

@@ -49,6 +49,8 @@ class Transcript:
         self._item = item
         self._settings = settings
         self._logged: list[str] = []
+        #: One for all the phases, since pytest keeps their reports until the run ends.
+        self._keywords = dict.fromkeys(item.keywords, 1)
         self._failed_subtests = internals.failed_subtests(item)
         self.phases: dict[str, Phase] = {}
         #: The phase that the jail is in, or None once it has reported them all.
@@ -88,7 +90,7 @@ class Transcript:
         if fields.get("$report_type") == "CollectReport" or fields["outcome"] == "rerun":
             raise Garbled("a report of the wrong kind")
         fields["sections"] = [(title, expand(text)) for title, text in fields.get("sections", ())]
-        fields["keywords"] = fields["keywords"] or dict.fromkeys(item.keywords, 1)
+        fields["keywords"] = fields["keywords"] or self._keywords
         fields.update(nodeid=item.nodeid, location=item.location)
         if not {"$report_type", "_report_type"}.intersection(fields):
             if type(fields["longrepr"]) is dict:
