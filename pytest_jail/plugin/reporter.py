@@ -55,7 +55,7 @@ class Reporter:
         result = self._running[key]
         result.outcome = _combined(result.outcome, report)
         if hasattr(report, "jail"):
-            result.record = report.jail = record.compact(report.jail)
+            result.record = vars(report)["jail"] = record.compact(report.jail)
         # JUnit takes a test's properties from its teardown, or from its call if both failed.
         if self._junit and result.record and (report.failed or report.when == "teardown"):
             usage = result.record["usage"]
