@@ -34,6 +34,8 @@ def members_of(cls: type) -> Members | None:
     if not bases or not all(is_callers(str(it.__module__)) for it in bases):
         return None
     defined = {name: it for base in reversed(bases) for name, it in vars(base).items()}
+    if cls.__name__.startswith("Test") and any(name.startswith("test") for name in defined):
+        return None  # the module could run a hidden test from within a shown one
     methods: list[str] = []
     computed: list[str] = []
     constants: list[str] = []

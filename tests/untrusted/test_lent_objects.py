@@ -125,8 +125,12 @@ def test_what_is_not_wholly_the_tests_own_cannot_cross(it, request):
     class Worker(threading.Thread):
         pass
 
+    class TestSomething:
+        def test_hidden(self):
+            raise AssertionError("the module ran a test")
+
     colour = enum.Enum("Colour", "RED")
-    for value in (Worker(), request, colour.RED, object(), Node(threading.Lock())):
+    for value in (Worker(), TestSomething(), request, colour.RED, object(), Node(threading.Lock())):
         with pytest.raises(CannotCross, match="object cannot cross into the jail"):
             it.run("id", value)
     with pytest.raises(CannotCross, match="nested more than 300 deep"):
