@@ -153,19 +153,20 @@ def test_a_conftests_own_watchdog_does_not_hang_the_jail(project):
     source = """
         import faulthandler, time, pytest
 
-        @pytest.mark.parametrize("turn", range(6))
-        def test_fails(turn): assert turn % 5
-
+        # First, because pytest cancels the conftest's watchdog at the first failure.
         def test_arms_its_own(tmp_path):
             faulthandler.dump_traceback_later(0.01, file=(file := open(tmp_path / "dump", "w")))
             while "test_arms_its_own" not in (tmp_path / "dump").read_text():
                 time.sleep(0.01)
             faulthandler.cancel_dump_traceback_later()
             file.close()
+
+        @pytest.mark.parametrize("turn", range(6))
+        def test_fails(turn): assert turn < 5
     """
     result = run(write(project, conftest=conftest, test_it=source), "--jail-timeout=30")
     assert set(result.verdicts().values()) == {"ok"}, result.output
-    assert list(result.outcomes().values()) == ["failed", *["passed"] * 4, "failed", "passed"]
+    assert list(result.outcomes().values()) == [*["passed"] * 6, "failed"]
 
 
 def test_pyfakefs_in_a_wide_fixture(project):
