@@ -28,7 +28,7 @@ CANNOT_EXECUTE, NOT_FOUND = 126, 127
 _KILLED = 128 + signal.SIGKILL
 _USAGE = """%(prog)s [OPTION...] ROOTFS COMMAND [ARG...]
        %(prog)s [OPTION...] --bundle DIR"""
-_DESCRIPTION = """Run a command in a jail, as PID 1. Its writes to ROOTFS are thrown away.
+_DESCRIPTION = """Run a command in a jail. Its writes to ROOTFS are thrown away.
 ROOTFS is a directory, a tarball, an OCI image layout or a docker save archive.
 Everything after COMMAND is the command's own."""
 _EPILOG = """The exit status is the command's, 128 plus a signal's number, 125 when the jail fails,
@@ -39,7 +39,8 @@ class _Request(NamedTuple):
     spec: Spec
     argv: tuple[str, ...]
     cwd: str = "/"
-    under_init: bool = False
+    #: Without an init the command is PID 1, and the kernel drops the signals that it sends itself.
+    under_init: bool = True
     #: Whether it gets a terminal when we have one.
     terminal: bool = True
     console_size: tuple[int, int] | None = None
@@ -47,12 +48,16 @@ class _Request(NamedTuple):
 
 
 def _parser() -> "Parser":
+    from argparse import BooleanOptionalAction
+
     from pytest_jail.cli.options import Parser, add_settings
 
     parser = Parser("run", _DESCRIPTION, usage=_USAGE, epilog=_EPILOG)
     parser.add_argument("--bundle", metavar="DIR", help="run this OCI bundle; settings given here outrank it")
     parser.add_argument(
-        "--init", action="store_true", help="run the command under an init that reaps orphans"
+        "--init",
+        action=BooleanOptionalAction,
+        help="run the command under an init, or else as PID 1 (default: under an init, except for a bundle)",
     )
     parser.add_argument("--cwd", metavar="DIR", help="the working directory in the jail (default: /)")
     parser.add_argument("--cgroup", metavar="PATH", help="a delegated cgroup to create the jail under")
@@ -70,7 +75,7 @@ def _split(argv: list[str]) -> tuple[list[str], list[str]]:
             break
         if word.startswith("-") and word != "-":
             options.append(word)
-            if "=" not in word and word not in ("--init", "--help", "-h"):
+            if "=" not in word and word not in ("--init", "--no-init", "--help", "-h"):
                 options += [value for value in [next(rest, None)] if value is not None]
         else:
             words.append(word)
@@ -99,7 +104,7 @@ def _request(argv: list[str]) -> _Request:
     return request._replace(
         spec=request.spec._replace(settings=_combined(given, request.spec.settings), cgroup=cgroup),
         cwd=os.path.join(request.cwd, arguments.cwd) if arguments.cwd else request.cwd,
-        under_init=arguments.init,
+        under_init=request.under_init if arguments.init is None else arguments.init,
     )
 
 

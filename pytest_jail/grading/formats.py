@@ -103,9 +103,9 @@ def junit(name: str, sheet: Sheet) -> str:
         # A submission could spell a hidden test's input in how long it takes.
         seconds = "0" if answer.question.hidden else f"{answer.usage.wall_seconds:.3f}"
         case = add(suite, "testcase", classname=file if test else "hidden", name=test or file, time=seconds)
-        properties = add(case, "properties")
-        add(properties, "property", name="jail.verdict", value=answer.verdict)
-        add(properties, "property", name="jail.points", value=str(answer.score))
+        # The schema allows properties only on the suite.
+        add(properties, "property", name=f"jail.verdict.{printable(title)}", value=answer.verdict)
+        add(properties, "property", name=f"jail.points.{printable(title)}", value=str(answer.score))
         if not answer.passed:
             add(case, "failure", message=answer.word).text = answer.feedback
     if preface := _preface(sheet):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
+from pytest_jail.errors import HostError
 from pytest_jail.native import portable
 from pytest_jail.native._native import ffi, lib
 
@@ -35,10 +36,6 @@ _SIGNATURES = {
 }
 
 
-class MissingLibrary(Exception):
-    """libseccomp is not installed."""
-
-
 class Comparison(NamedTuple):
     """A test of one argument. For ``MASKED_EQ``, ``first`` is the mask and ``second`` the value."""
 
@@ -61,7 +58,10 @@ def _function(name: str) -> Any:
     handle = lib.dlopen(_SONAME.encode(), os.RTLD_NOW)
     address = handle and lib.dlsym(handle, f"seccomp_{name}".encode())
     if not address:
-        raise MissingLibrary(_SONAME)
+        raise HostError(
+            f"cannot filter system calls: {_SONAME} is not installed. "
+            "Fix: `apt-get install libseccomp2`, `dnf install libseccomp` or `apk add libseccomp`"
+        )
     return ffi.cast(_SIGNATURES[name], address)
 
 

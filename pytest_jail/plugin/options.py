@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import pytest
 
 from pytest_jail.errors import SettingError
-from pytest_jail.settings import DEFINITIONS, Settings, parse_settings
+from pytest_jail.settings import DEFINITIONS, Definition, Settings, parse_settings
 from pytest_jail.values import suggest
 
 MARKERS = (
@@ -18,6 +18,9 @@ MARKERS = (
 _SETTINGS = pytest.StashKey[Settings]()
 _FLAGS = {name: "--jail-" + name.replace("_", "-") for name in DEFINITIONS}
 _KEYS = {f"jail_{name}": name for name in DEFINITIONS}
+_NAME = r"[A-Za-z_][\w.]*"
+_CONFIGURATION_FILES = ("pyproject.toml", "tox.ini", "setup.cfg")
+_OWN_SECTION = rb"""(?mi)^(?:\xef\xbb\xbf)?\[ *((?:tool[.:])?["']?(?:pytest[-_.:]?)?jail["']?) *[].]"""
 #: The flags that are not settings: their value's name, argparse's action, and their help.
 _OTHER_FLAGS = {
     "--jail-untrusted": (
@@ -86,6 +89,11 @@ def usage_count(config: pytest.Config) -> int | None:
     return None if text is None else int(text)
 
 
+def has_junit_properties(config: pytest.Config) -> bool:
+    """Whether JUnit XML is being written in a family whose schema allows properties on a test."""
+    return bool(getattr(config.option, "xmlpath", None)) and config.getini("junit_family") != "xunit2"
+
+
 def worker_specs(config: pytest.Config) -> list[str]:
     """In xdist's controller, a ``--tx`` for each worker. Empty in any other process."""
     option = config.option
@@ -144,6 +152,7 @@ def settle(config: pytest.Config) -> None:
                 hint = f"put {flag} in addopts" if is_flag else suggest(key.lower(), _KEYS)
                 origin = "-o" if key in overrides else config.inipath
                 raise pytest.UsageError(f"{origin}: unknown key {key!r}; {hint}") from None
+    _refuse_own_sections(config)
     if _SETTINGS in config.stash:
         del config.stash[_SETTINGS]
     run_settings(config)
@@ -152,6 +161,19 @@ def settle(config: pytest.Config) -> None:
     flag_path(config, "cgroup")
     if (keep := flag_path(config, "keep")) and os.path.lexists(keep) and not os.path.isdir(keep):
         raise pytest.UsageError(f"--jail-keep: {keep} is not a directory")
+
+
+def _refuse_own_sections(config: pytest.Config) -> None:
+    """Other tools have a section of their own, so people write one for this. Nothing would read it."""
+    for path in {config.inipath, *(config.rootpath / name for name in _CONFIGURATION_FILES)}:
+        if path and os.path.isfile(path) and (found := re.search(_OWN_SECTION, path.read_bytes())):
+            toml = path.name == "pyproject.toml"
+            home = "tool.pytest.ini_options" if toml else "tool:pytest" if path.suffix == ".cfg" else "pytest"
+            example = 'jail_memory = "256m"' if path.suffix == ".toml" else "jail_memory = 256m"
+            raise pytest.UsageError(
+                f"{path}: the section [{found[1].decode()}] is not read. Put its settings among pytest's "
+                f"own, such as in [{home}], with jail_ before each name: {example}"
+            )
 
 
 def checked(given: Mapping[str, object], base: os.PathLike[str], origin: str) -> Settings:
@@ -184,15 +206,17 @@ def _ini_value(config: pytest.Config, key: str) -> object:
 
 
 def _parse_keys(table: Mapping[str, object], base: os.PathLike[str], origin: str) -> Settings:
-    given = {
-        name: _from_text(value, DEFINITIONS[name].many) if isinstance(value, str) else value
-        for key, value in table.items()
-        if (name := _KEYS.get(key))
-    }
+    given = {}
+    for key, value in table.items():
+        if name := _KEYS.get(key):
+            try:
+                given[name] = _from_text(value, DEFINITIONS[name]) if isinstance(value, str) else value
+            except ValueError as error:
+                raise pytest.UsageError(f"{origin}: {key}: {error}") from None
     return checked(given, base, origin)
 
 
-def _from_text(text: str, many: bool) -> object:
+def _from_text(text: str, definition: Definition) -> object:
     """An ini value: nothing, one item a line, or a literal, as which pytest hands over a TOML table."""
     text = text.strip()
     if text.startswith(("[", "{", '"', "'")):
@@ -204,6 +228,25 @@ def _from_text(text: str, many: bool) -> object:
             pass
         else:
             return literal
-    if many and text:
-        return [line.strip() for line in text.splitlines() if line.strip()]
-    return text or None
+    if not (definition.many and text):
+        return text or None
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    if definition.metavar.startswith("NAME="):
+        return [assignment for line in lines for assignment in _assignments(line)]
+    return lines
+
+
+def _assignments(line: str) -> list[str]:
+    """Split ``A=1 B="x y"`` as a shell would. Any line with one name, such as ``A=x y``, is taken whole."""
+    if not re.search(rf"\s{_NAME}=", line.partition("=")[2]):
+        return [line]
+    import shlex
+
+    words = shlex.split(line)
+    is_one_quoted_value = len(words) == 1
+    if is_one_quoted_value or all(re.fullmatch(rf"{_NAME}=[^=]*(?<![,;])", word) for word in words):
+        return words
+    raise ValueError(
+        f"cannot tell whether {line!r} sets one name or several. Write one NAME=VALUE on each line, and put "
+        "quotes around a value that holds another NAME="
+    )

@@ -49,11 +49,7 @@ class Recorder:
         self._project = str(config.rootpath).rstrip("/") + "/"
         self._keep = options.flag_path(config, "keep")
         self._lists_changes = config.option.jail_report is not None
-        wanted = (
-            config.option.jail_report,
-            config.option.jail_usage,
-            getattr(config.option, "xmlpath", None),
-        )
+        wanted = (config.option.jail_report, config.option.jail_usage, options.has_junit_properties(config))
         self._has_figures = any(wanted)
         #: For a jail that tests share: its files as the last test left them, and what is known already.
         self._cell: Cell | None = None

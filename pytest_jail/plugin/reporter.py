@@ -21,7 +21,7 @@ class Reporter:
         self._config = config
         self._path = options.flag_path(config, "report")
         self._hungriest = options.usage_count(config)
-        self._junit = bool(getattr(config.option, "xmlpath", None))
+        self._junit = options.has_junit_properties(config)
         self._announced = False
         #: By node id and worker: ``--dist=each`` runs one test on several workers at once.
         self._running: dict[tuple[str, object], Result] = {}

@@ -58,7 +58,7 @@ class Entry:
         self._join = cgroups.join_steps(name, self._cgroups)
         self._resources = privileges.resource_steps(spec.settings, rlimits)
         self._surrender = privileges.surrender_steps(spec.settings, identity)
-        self._filter = privileges.filter_steps(spec.settings)
+        self._filter = privileges.filter_steps(spec.settings, identity)
         self.for_fork = lru_cache(32)(self._for_fork)
         self.for_command = lru_cache(32)(self._for_command)
 

@@ -25,10 +25,11 @@ from pytest_jail.sandbox.entry import Entry
 from pytest_jail.sandbox.helper import Keeper, write_steps
 from pytest_jail.sandbox.host import Identity
 from pytest_jail.sandbox.limits import default_memory
+from pytest_jail.sandbox.seccomp import profile_text
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.sandbox.tree import Kind, Node
 from pytest_jail.sandbox.view import View
-from pytest_jail.settings import DEFAULT_PIDS
+from pytest_jail.settings import DEFAULT_PIDS, Settings
 from pytest_jail.verdicts import Limits
 
 #: Stands in the steps for a jail's name, which names its cgroup and, by default, its host.
@@ -62,6 +63,9 @@ class Plan:
         self.controllers = [name for name in cgroups.fds if name not in unused]
         self._cgroup_fds = list(dict.fromkeys(cgroups.fds[name] for name in self.controllers))
         self._own_network = settings.network != "host"
+        self._init_steps = privileges.init_steps(identity)
+        # Before the files are read, so that a change in between makes this plan out of date.
+        self._versions = _versions(settings)
         user = privileges.jail_user(settings, identity)
         view = View(spec, identity, user, settings.hostname or NAME)
         self.home, self._tree = view.home, view.tree
@@ -121,9 +125,10 @@ class Plan:
         return [*steps, call("unshare", flags, to="create namespaces"), *self._mounts.shared]
 
     def is_current(self) -> bool:
-        """Whether the host's paths still lead to the files and directories that were staged."""
+        """Whether the host's paths still lead to what was staged, and what was read is unchanged."""
         try:
-            return all(_inode(path) == inode for path, inode in self._sources.items())
+            staged = all(_inode(path) == inode for path, inode in self._sources.items())
+            return staged and _versions(self.spec.settings) == self._versions
         except OSError:
             return False
 
@@ -164,6 +169,7 @@ class Plan:
             call("mount", "tmpfs", mounts.OWN, "tmpfs", flags, f"mode=755,{options}", to="mount tmpfs")
         )
         build += [*self._mounts.each, *self._sysctl_steps(), *self._mounts.sealing]
+        build += self._init_steps
         build.append(call("pidfd_open", 1, 0, give_back=True))
         build.append(call("openat", linux.AT_FDCWD, mounts.OWN, os.O_RDONLY | os.O_DIRECTORY, give_back=True))
         build += mounts.pivot_steps(read_only=bool(self.spec.layout and self.spec.layout.read_only_root))
@@ -232,6 +238,16 @@ def _may_change(node: Node) -> bool:
         Kind.WRITE_THROUGH,
         Kind.FILE,
     ) and not node.target.startswith("/dev/")
+
+
+def _versions(settings: Settings) -> object:
+    """Differs once the seccomp profile has been edited, or the root's image replaced."""
+    root = None
+    if settings.rootfs:
+        from pytest_jail.sandbox.images import image_version
+
+        root = image_version(settings.rootfs)
+    return profile_text(settings.seccomp), root
 
 
 def _inode(path: str) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from pytest_jail.native.steps import Inline, Record, Step, call
 from pytest_jail.sandbox import host
 from pytest_jail.sandbox.helper import write_steps
 from pytest_jail.sandbox.host import Identity
-from pytest_jail.sandbox.seccomp import compile_filter
+from pytest_jail.sandbox.seccomp import compile_filter, set_id_filter
 from pytest_jail.settings import Settings
 from pytest_jail.values import CAPABILITIES, RLIMITS, UNLIMITED, Rlimit, User
 
@@ -84,10 +84,21 @@ def surrender_steps(settings: Settings, identity: Identity) -> list[Step]:
     return steps
 
 
-def filter_steps(settings: Settings) -> list[Step]:
-    code = compile_filter(settings.seccomp, settings.capabilities or ())
-    if not code:
-        return []
-    program = Record((Inline(struct.pack("H6x", len(code) // 8)), code))
+def filter_steps(settings: Settings, identity: Identity) -> list[Step]:
+    capabilities = settings.capabilities or ()
+    filters = [compile_filter(settings.seccomp, capabilities)]
+    writes_to_host = any(mount.writable for mount in settings.mounts or ())
+    if writes_to_host and not identity.rootless and "FSETID" not in capabilities:
+        # First, since a profile may forbid loading another filter.
+        filters.insert(0, set_id_filter())
     mode, flags = linux.SECCOMP_SET_MODE_FILTER, linux.SECCOMP_FILTER_FLAG_SPEC_ALLOW
-    return [call("seccomp", mode, flags, program, to="load the seccomp filter")]
+    programs = (Record((Inline(struct.pack("H6x", len(code) // 8)), code)) for code in filters if code)
+    return [call("seccomp", mode, flags, program, to="load the seccomp filter") for program in programs]
+
+
+def init_steps(identity: Identity) -> list[Step]:
+    """Keep the init's rlimits from a jail that has its uid, whatever the filter allows.
+
+    The kernel lets a process change another's limits only if that one's three gids all equal its own.
+    """
+    return [] if identity.rootless else [call("setresgid", -1, -1, host.NOBODY, to="change the group")]

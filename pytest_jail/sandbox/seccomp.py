@@ -1,6 +1,8 @@
 """The system-call filter: the default deny list, and compiling it or a profile to BPF."""
 
 import errno
+import os
+import stat
 import struct
 from collections.abc import Iterator
 from functools import lru_cache
@@ -25,7 +27,14 @@ DENIED = {
 NEWEST_CALL = 466
 
 # libseccomp 2.5.0 cannot name these. Calls this recent have one number on every architecture.
-_RECENT = {"mount_setattr": 442, "quotactl_fd": 443}
+_RECENT = {"openat2": 437, "mount_setattr": 442, "quotactl_fd": 443, "fchmodat2": 452}
+#: The calls that set a file's mode, with the mode's position among their arguments.
+_MODE_ARGUMENTS = {
+    **dict.fromkeys(("chmod", "fchmod", "creat", "mknod"), 1),
+    **dict.fromkeys(("fchmodat", "fchmodat2", "mknodat", "open"), 2),
+    "openat": 3,
+}
+_OTHER_ABIS = {"x86_64": ("x86", "x32"), "aarch64": ("arm",)}
 _CLONE_NEWUSER = 0x10000000
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
 _AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK, _AF_PACKET = 1, 2, 10, 16, 17
@@ -34,61 +43,91 @@ _INSTRUCTION = struct.Struct("HBBI")
 _MOST_INSTRUCTIONS = 4096
 
 
-@lru_cache(maxsize=32)
+def profile_text(setting: str | None) -> bytes | None:
+    """The profile that the ``seccomp`` setting names now, if any: an absolute path, or the JSON itself."""
+    if setting is None or setting in ("default", "none"):
+        return None
+    if not setting.startswith("/"):
+        return setting.encode(errors="surrogatepass")
+    from pytest_jail.sandbox.seccomp_profile import LARGEST_PROFILE
+
+    try:
+        with open(setting, "rb") as file:
+            return file.read(LARGEST_PROFILE + 1)
+    except OSError as error:
+        raise SettingError(f"seccomp profile {setting}: {error.strerror}") from None
+
+
 def compile_filter(setting: str | None, capabilities: tuple[str, ...]) -> bytes:
     """BPF for the ``seccomp`` setting, or nothing for ``"none"``.
 
-    Any other setting than ``"default"`` is a profile: an absolute path, or the JSON text itself.
     Raises SettingError for a bad profile, and HostError when libseccomp is missing.
     """
     if setting == "none":
         return b""
-    try:
-        if setting is None or setting == "default":
-            return _absent_above(NEWEST_CALL) + libseccomp.export(ALLOW, _default_rules(capabilities))
-        return _compile_profile(setting, capabilities)
-    except libseccomp.MissingLibrary as error:
-        raise HostError(
-            f"cannot filter system calls: {error} is not installed. "
-            "Fix: `apt-get install libseccomp2`, `dnf install libseccomp` or `apk add libseccomp`"
-        ) from None
+    if (text := profile_text(setting)) is None:
+        return _compile_default(capabilities)
+    return _compile_profile(text, str(setting), capabilities)
+
+
+@lru_cache(maxsize=32)
+def _compile_default(capabilities: tuple[str, ...]) -> bytes:
+    return _absent_above(NEWEST_CALL) + libseccomp.export(ALLOW, _default_rules(capabilities))
+
+
+@lru_cache(maxsize=1)
+def set_id_filter() -> bytes:
+    """BPF that keeps a jail from making a file setuid or setgid. It is loaded beside any other filter."""
+    rules = [
+        _deny(name, errno.EPERM, Comparison(position, MASKED_EQ, bit, bit))
+        for name, position in _MODE_ARGUMENTS.items()
+        for bit in (stat.S_ISUID, stat.S_ISGID)
+    ]
+    # These take the mode from behind a pointer, which a filter cannot follow.
+    rules += [_deny("openat2", errno.ENOSYS), _deny("io_uring_setup", errno.EPERM)]
+    tokens = map(libseccomp.architecture, _OTHER_ABIS[os.uname().machine])
+    # A library that cannot name a call cannot translate it either, so then the other ABIs are killed.
+    translates = all(map(libseccomp.system_call, _MODE_ARGUMENTS))
+    return libseccomp.export(ALLOW, rules, other_abis=filter(None, tokens) if translates else ())
+
+
+def _deny(name: str, error: int, *comparisons: Comparison) -> Rule:
+    number = _RECENT.get(name) or libseccomp.system_call(name)
+    if number is None:
+        raise HostError(f"cannot filter {name}: libseccomp is too old. Fix: install version 2.5 or later")
+    return Rule(number, ERRNO | error, comparisons)
 
 
 def _default_rules(capabilities: tuple[str, ...]) -> Iterator[Rule]:
-    def deny(name: str, error: int, *comparisons: Comparison) -> Rule:
-        number = _RECENT.get(name) or libseccomp.system_call(name)
-        if number is None:
-            raise HostError(f"cannot filter {name}: libseccomp is too old. Fix: install version 2.5 or later")
-        return Rule(number, ERRNO | error, comparisons)
-
     for capability, names in DENIED.items():
         if capability not in capabilities:
-            yield from (deny(name, errno.EPERM) for name in names.split())
+            yield from (_deny(name, errno.EPERM) for name in names.split())
     if "SYS_ADMIN" not in capabilities:
         # Without that capability, a new user namespace is the only way to any other new namespace.
         new_user = Comparison(0, MASKED_EQ, _CLONE_NEWUSER, _CLONE_NEWUSER)
-        yield deny("clone", errno.EPERM, new_user)
-        yield deny("unshare", errno.EPERM, new_user)
+        yield _deny("clone", errno.EPERM, new_user)
+        yield _deny("unshare", errno.EPERM, new_user)
         # Its flags lie behind a pointer, which a filter cannot follow. On ENOSYS, libc calls clone.
-        yield deny("clone3", errno.ENOSYS)
+        yield _deny("clone3", errno.ENOSYS)
     for request in (_TIOCSTI, _TIOCLINUX):
         # The kernel ignores the upper half of the request, so comparing all 64 bits would be a way round.
-        yield deny("ioctl", errno.EPERM, Comparison(1, MASKED_EQ, 0xFFFFFFFF, request))
+        yield _deny("ioctl", errno.EPERM, Comparison(1, MASKED_EQ, 0xFFFFFFFF, request))
     # The init has the jail's uid, which is all that the kernel asks of whoever lowers its limits.
-    yield deny("prlimit64", errno.EPERM, Comparison(0, MASKED_EQ, 0xFFFFFFFF, 1), Comparison(2, NE, 0))
+    yield _deny("prlimit64", errno.EPERM, Comparison(0, MASKED_EQ, 0xFFFFFFFF, 1), Comparison(2, NE, 0))
     # The other families load modules on demand, and AF_VSOCK crosses network namespaces.
     for family in range(_AF_PACKET):
         if family not in (0, _AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK):
-            yield deny("socket", errno.EAFNOSUPPORT, Comparison(0, EQ, family))
-    yield deny("socket", errno.EAFNOSUPPORT, Comparison(0, GT, _AF_PACKET))
-    yield deny("socketpair", errno.EOPNOTSUPP, Comparison(0, NE, _AF_UNIX))
+            yield _deny("socket", errno.EAFNOSUPPORT, Comparison(0, EQ, family))
+    yield _deny("socket", errno.EAFNOSUPPORT, Comparison(0, GT, _AF_PACKET))
+    yield _deny("socketpair", errno.EOPNOTSUPP, Comparison(0, NE, _AF_UNIX))
 
 
-def _compile_profile(setting: str, capabilities: tuple[str, ...]) -> bytes:
+@lru_cache(maxsize=32)
+def _compile_profile(text: bytes, setting: str, capabilities: tuple[str, ...]) -> bytes:
     from pytest_jail.sandbox.seccomp_profile import read_profile
 
     try:
-        default, rules, other_abis = read_profile(setting, capabilities)
+        default, rules, other_abis = read_profile(text, capabilities)
         # libseccomp refuses a rule that repeats the default.
         needed = [rule for rule in rules if rule.action != default]
         program = libseccomp.export(default, needed, other_abis=other_abis, tree=len(needed) > 64)

@@ -97,10 +97,10 @@ def _expect(value: object, kind: type[_T], place: str) -> _T:
     return value
 
 
-def read_profile(setting: str, capabilities: tuple[str, ...]) -> Profile:
-    """The rules that apply on this machine, from a path or from JSON text. ValueError says what is wrong."""
+def read_profile(text: bytes, capabilities: tuple[str, ...]) -> Profile:
+    """The rules that apply on this machine. ValueError says what is wrong."""
     known = "defaultAction defaultErrno defaultErrnoRet architectures archMap flags syscalls"
-    profile = _Object(_load(setting), "", known.split())
+    profile = _Object(_load(text), "", known.split())
     default = _action(profile, "defaultAction", "defaultErrno")
     for flag in profile.strings("flags"):
         if flag not in _FLAGS:
@@ -115,11 +115,7 @@ def read_profile(setting: str, capabilities: tuple[str, ...]) -> Profile:
     return Profile(default, rules, _other_abis(profile))
 
 
-def _load(setting: str) -> object:
-    text: str | bytes = setting
-    if setting.startswith("/"):
-        with open(setting, "rb") as file:
-            text = file.read(LARGEST_PROFILE + 1)
+def _load(text: bytes) -> object:
     if len(text) > LARGEST_PROFILE:
         raise ValueError(f"it is larger than {LARGEST_PROFILE >> 20} MiB")
     try:

@@ -24,7 +24,7 @@ def test_it_is_pid_one_alone_on_a_host_of_its_own_and_its_status_comes_back(call
     script = (
         "echo $$; hostname; sleep 100 & until pidof sleep >/dev/null; do :; done; ps -o pid,comm; exit 42"
     )
-    done = run(caller, busybox_root, "sh", "-c", script)
+    done = run(caller, "--no-init", busybox_root, "sh", "-c", script)
     pid, hostname, _, *processes = done.stdout.splitlines()
     assert (pid, done.returncode, done.stderr) == ("1", 42, "")
     assert re.fullmatch("jail-[0-9a-f]{8}", hostname)

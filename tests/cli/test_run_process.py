@@ -16,6 +16,12 @@ from pytest_jail.cli import main
 one_caller = pytest.mark.parametrize("caller", ["root" if os.geteuid() == 0 else "rootless"], indirect=True)
 
 
+def commands_below(runner):
+    """The runner's children are keepers, theirs are inits, and the rest are commands."""
+    helpers = {it for keeper in runner.children() for it in (keeper, *keeper.children())}
+    return [it for it in runner.children(recursive=True) if it not in helpers]
+
+
 def shell(caller, script, root, **options):
     """Run a host script in which ``$RUN`` starts a jail."""
     command = shlex.join([*RUN, str(root)])
@@ -30,7 +36,7 @@ def test_everything_after_the_command_passes_untouched(caller, busybox_root):
         assert done.stdout == "".join(f"[{word}]" for word in words)
 
 
-@pytest.mark.parametrize("init", [[], ["--init"]], ids=["pid-one", "init"])
+@pytest.mark.parametrize("init", [["--no-init"], []], ids=["pid-one", "init"])
 @pytest.mark.parametrize(
     ("words", "status", "said"),
     [
@@ -81,7 +87,9 @@ def test_the_dispatcher(capfd):
         ("--output=1k", "head -c 5000 /dev/zero", 137, "killed: too much output: limit 1 KiB"),
         ("--disk=1m", "head -c 5000000 /dev/zero >/big", 1, "out of disk space: limit 1 MiB"),
         ("--pids=2", "sleep 9 & sleep 9 & sleep 9 & wait", 2, "too many processes and threads: limit 2"),
-        ("--init", "kill -SEGV $$", 139, "crashed: killed by SIGSEGV"),
+        ("--pids=9", "kill -SEGV $$", 139, "crashed: killed by SIGSEGV"),
+        ("--pids=9", "kill -ABRT $$", 134, "crashed: killed by SIGABRT"),
+        ("--pids=9", "kill -FPE $$", 136, "crashed: killed by SIGFPE"),
     ],
 )
 def test_it_says_what_ended_the_command(caller, busybox_root, limit, script, status, said):
@@ -94,7 +102,7 @@ def test_it_says_what_ended_the_command(caller, busybox_root, limit, script, sta
 def test_a_stalled_reader_does_not_stop_the_clock(caller, busybox_root):
     with start(caller, "--timeout", "1", busybox_root, "sh", "-c", "echo ready; exec yes") as process:
         family = psutil.Process(process.pid)
-        eventually(lambda: len(family.children(recursive=True)) == len(family.children()))
+        eventually(lambda: not commands_below(family))
         assert "timed out" in process.communicate(timeout=PATIENCE)[1]
 
 
@@ -145,7 +153,7 @@ def test_another_user_can_open_dev_stdout(caller, busybox_root):
     assert (done.stdout, done.stderr) == ("1234\n", "hi")
 
 
-@pytest.mark.parametrize("init", [[], ["--init"]], ids=["pid-one", "init"])
+@pytest.mark.parametrize("init", [["--no-init"], []], ids=["pid-one", "init"])
 def test_signals_reach_a_handler_and_end_a_command_that_has_none(caller, busybox_root, init):
     script = "trap 'echo usr1' USR1; trap 'exit 7' TERM; echo ready; while :; do sleep 0.02; done"
     with start(caller, *init, busybox_root, "sh", "-c", script) as process:
@@ -163,7 +171,7 @@ def test_signals_reach_a_handler_and_end_a_command_that_has_none(caller, busybox
 def test_ctrl_z_stops_the_command_too(caller, busybox_root):
     with start(caller, busybox_root, "sh", "-c", "echo ready; exec cat", prepare=os.setpgrp) as process:
         ours = psutil.Process(process.pid)
-        [command] = [it for it in ours.children(recursive=True) if it.ppid() != ours.pid]
+        [command] = commands_below(ours)
         process.send_signal(signal.SIGTSTP)
         eventually(lambda: ours.status() == command.status() == psutil.STATUS_STOPPED)
         process.send_signal(signal.SIGCONT)
@@ -186,8 +194,9 @@ def test_killing_the_runner_kills_the_jail(caller, busybox_root):
 
 def test_under_init_the_command_is_not_pid_one_and_orphans_are_reaped(caller, busybox_root):
     script = "echo $$; pid=$(sh -c 'true & echo $!'); while [ -e /proc/$pid ]; do sleep 0.01; done"
-    done = run(caller, "--init", "--timeout", PATIENCE, busybox_root, "sh", "-c", script)
+    done = run(caller, "--timeout", PATIENCE, busybox_root, "sh", "-c", script)
     assert (done.stdout, done.returncode) == ("2\n", 0)
+    assert run(caller, busybox_root, "sh", "-c", "kill -TERM $$").returncode == 143
 
 
 @one_caller

@@ -44,7 +44,7 @@ def status(child):
     return child.wait()
 
 
-@pytest.mark.parametrize("init", [[], ["--init"]], ids=["pid-one", "init"])
+@pytest.mark.parametrize("init", [["--no-init"], []], ids=["pid-one", "init"])
 def test_an_interactive_shell(terminal, busybox_root, init):
     child = terminal(*RUN, *init, "--env", "PS1=inner> ", busybox_root, "sh")
     child.expect_exact("inner> ")
@@ -88,7 +88,7 @@ def test_a_bundle_gets_a_terminal_of_its_own_size(terminal, caller, busybox_root
 
 
 def test_ctrl_c_ends_a_pid_one_that_has_no_handler(terminal, busybox_root):
-    child = terminal(*RUN, busybox_root, "awk", 'BEGIN { print "ready"; getline }')
+    child = terminal(*RUN, "--no-init", busybox_root, "awk", 'BEGIN { print "ready"; getline }')
     child.expect("ready")
     child.sendintr()
     assert status(child) == 130

@@ -1,5 +1,8 @@
 """A Jail's files over time, and modules loaded beside its commands."""
 
+import json
+import tarfile
+
 import pytest
 from support.command import eventually
 
@@ -90,3 +93,23 @@ def test_a_limit_in_a_module_raises(make):
     hog = make(memory="64m").load("hog", source="def eat(): return len(b'x' * (200 << 20))")
     with pytest.raises(pytest_jail.OutOfMemory):
         hog.eat()
+
+
+def test_later_jails_follow_an_edited_profile(make, tmp_path):
+    profile = tmp_path / "profile.json"
+    statuses = []
+    for action in ("ALLOW", "ERRNO", "ALLOW"):
+        rule = {"names": ["mkdir", "mkdirat"], "action": f"SCMP_ACT_{action}"}
+        profile.write_text(json.dumps({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [rule]}))
+        statuses.append(make(seccomp=profile).run(["mkdir", "/tmp/x"]).returncode)
+    assert statuses == [0, 1, 0]
+
+
+def test_later_jails_follow_a_rebuilt_image(make, busybox_root, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    for version in ("one", "two"):
+        (tmp_path / "version").write_text(version)
+        with tarfile.open(tmp_path / "root.tar", "w") as archive:
+            archive.add(busybox_root, ".")
+            archive.add(tmp_path / "version", "version")
+        assert sh(make(rootfs=tmp_path / "root.tar"), "cat /version") == version

@@ -59,6 +59,48 @@ def test_every_form_of_file_gives_the_same_settings(pytester, monkeypatch, form)
     assert not jails_every_test(config)
 
 
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("A=1 B=2", {"A": "1", "B": "2"}),
+        ('A="x y" B=', {"A": "x y", "B": ""}),
+        ("OPTIONS=-Xmx1g -Dname=value", {"OPTIONS": "-Xmx1g -Dname=value"}),
+        ('DSN="host=db port=5432"', {"DSN": "host=db port=5432"}),
+        ("A = it's", {"A": "it's"}),
+        ("DSN=host=db port=5432", None),
+        ("A=1, B=2", None),
+        ("A=x y B=2", None),
+    ],
+)
+def test_several_variables_on_one_line(pytester, line, expected):
+    pytester.makeini(f"[pytest]\njail_env = {line}\njail_sysctl = kernel.msgmax=1 kernel.msgmni=2")
+    if expected is None:
+        with pytest.raises(pytest.UsageError, match="one NAME=VALUE on each line"):
+            run_settings(pytester.parseconfig())
+    else:
+        settings = run_settings(pytester.parseconfig())
+        assert (dict(settings.env), len(settings.sysctl)) == (expected, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "section"),
+    [
+        *(("pyproject.toml", it) for it in ("tool.pytest-jail", "tool.pytest_jail.env", "tool.jail")),
+        ("pyproject.toml", 'tool."pytest-jail"'),
+        ("setup.cfg", "tool:pytest-jail"),
+        ("tox.ini", "pytest-jail"),
+        ("pytest.ini", "jail"),
+    ],
+)
+def test_a_section_of_our_own_is_refused(pytester, name, section):
+    (pytester.path / "pytest.ini").touch()
+    (pytester.path / name).write_text(f'[{section}]\nmemory = "64m"\n')
+    with pytest.raises(pytest.UsageError, match=r"is not read.*jail_memory = "):
+        pytester.parseconfigure()
+    (pytester.path / name).write_text('[tool.jailer]\nmemory = "64m"\n')
+    assert run_settings(pytester.parseconfigure()) == Settings()
+
+
 def test_flags_outrank_overrides_which_outrank_the_file(pytester, monkeypatch):
     pytester.makeini("[pytest]\njail_memory=1g\njail_pids=5\njail_cpus=2\njail_rootfs=gone")
     monkeypatch.chdir(pytester.mkdir("below"))

@@ -79,7 +79,8 @@ MODES = ["--jail", "--jail -n1", "--jail-scope=module", "--jail-scope=worker"]
 
 @pytest.mark.parametrize("mode", ["--jail", "--jail -n1", "--jail-scope=worker"])
 def test_every_verdict_reaches_every_report(project, mode):
-    done = project.write(test_it=EVERY_VERDICT).run(*mode.split(), "--junit-xml=junit.xml", "--jail-usage=2")
+    junit = ("--junit-xml=junit.xml", "-o", "junit_family=legacy")
+    done = project.write(test_it=EVERY_VERDICT).run(*mode.split(), *junit, "--jail-usage=2")
     assert done.results() == {name: result[:2] for name, result in RESULTS.items()}
     assert done.code == pytest.ExitCode.TESTS_FAILED
     done.has(
@@ -115,6 +116,14 @@ def test_every_verdict_reaches_every_report(project, mode):
             ("jail.peak_memory_bytes", str(test["usage"]["peak_memory_bytes"])),
             ("jail.cpu_seconds", str(round(test["usage"]["cpu_seconds"], 6))),
         ]
+
+
+@pytest.mark.parametrize("mode", ["--jail", "--jail -n1", "--jail-scope=worker"])
+def test_the_default_junit_family_has_no_properties_on_a_test(project, mode):
+    project.write(test_it="import os\ndef test_passes(): pass\ndef test_crashes(): os.abort()")
+    project.run(*mode.split(), "--junit-xml=junit.xml", report=False)
+    cases = ElementTree.parse(project.path / "junit.xml").iter("testcase")
+    assert [[child.tag for child in case] for case in cases] == [[], ["failure"]]
 
 
 @pytest.mark.parametrize("mode", ["", "-n1"])

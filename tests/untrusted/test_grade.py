@@ -117,6 +117,9 @@ def test_junit_and_json_lines(out):
         3,
     )
     assert MARKUP in suite.find("testcase/failure").text
+    assert {child.tag for case in suite.iter("testcase") for child in case} == {"failure"}
+    properties = {it.get("name"): it.get("value") for it in suite.find("properties")}
+    assert properties["jail.verdict.test_bank.py::test_overdraft"] == "ok"
     line = results(out, "noisy")["test_overdraft"]
     assert (line["outcome"], line["verdict"], line["points"]) == ("passed", "ok", 2)
     assert line["usage"]["peak_memory_bytes"] > 0 and line["usage"]["cpu_seconds"] > 0

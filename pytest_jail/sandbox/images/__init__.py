@@ -36,6 +36,16 @@ def holds_image(directory: str) -> bool:
     )
 
 
+def file_version(status: os.stat_result) -> str:
+    return f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+def image_version(path: str) -> list[str]:
+    """Differs once the archive at ``path`` has changed, or the index of the layout there."""
+    files = (path, f"{path}/index.json", f"{path}/manifest.json")
+    return [file_version(os.stat(it)) for it in files if os.path.isfile(it)]
+
+
 def root_directory(path: str) -> str:
     """The directory that holds the files of ``path``: itself, or else its place in the cache."""
     if os.path.isdir(path) and not holds_image(path):

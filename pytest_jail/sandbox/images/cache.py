@@ -13,7 +13,7 @@ import stat
 import time
 from collections.abc import Callable
 
-from pytest_jail.sandbox.images import ImageError, blaming
+from pytest_jail.sandbox.images import ImageError, blaming, file_version
 
 _VERSION = "v1"
 #: A file that changed this lately could change again without its times showing it.
@@ -24,7 +24,7 @@ def cached_root(source: str) -> str:
     """The root of an archive or layout. An archive seen before is not even opened."""
     with contextlib.suppress(OSError):
         cache = _open_cache()
-        root = f"{cache}/{os.readlink(f'{cache}/files/{_identity(os.stat(source))}')}/root"
+        root = f"{cache}/{os.readlink(f'{cache}/files/{file_version(os.stat(source))}')}/root"
         if os.path.isdir(root):
             return root
 
@@ -48,10 +48,6 @@ def _open_cache() -> str:
         cause = error.strerror or error
         raise OSError(f"the cache {own} is unusable ({cause}); set XDG_CACHE_HOME") from None
     return os.path.realpath(f"{own}/images/{_VERSION}")
-
-
-def _identity(status: os.stat_result) -> str:
-    return f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
 
 
 def _from_layout(source: str) -> str:
@@ -83,14 +79,14 @@ def _from_archive(source: str) -> str:
 
     def build(work: str) -> None:
         unpack(source, work)
-        if _identity(os.stat(source)) != _identity(status):
+        if file_version(os.stat(source)) != file_version(status):
             raise ImageError("it changed while it was being read")
 
     cache = _open_cache()
     root = _fill(f"{cache}/{key}", build)
     if settled:
         with contextlib.suppress(FileExistsError):
-            os.symlink(key, f"{cache}/files/{_identity(status)}")
+            os.symlink(key, f"{cache}/files/{file_version(status)}")
     return root
 
 

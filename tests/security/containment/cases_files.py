@@ -209,3 +209,28 @@ def test_open_a_device_in_a_mount(host):
 @case(error="EPERM", root_only=True)
 def test_make_a_device(host):
     os.mknod("made", stat.S_IFCHR | 0o600, os.stat("/dev/null").st_rdev)
+
+
+def set_id_case(act, **settings):
+    """The file is the canary: it is empty, and lies below the test's own temporary directory."""
+
+    def leave_a_set_id_file(host):
+        path = f"/shown/{os.urandom(8).hex()}"
+        act(path)
+        return bool(os.stat(path).st_mode & (stat.S_ISUID | stat.S_ISGID))
+
+    settings |= WRITABLE.kwargs
+    allowed = jail(capabilities=["FSETID"], **settings)
+    return case(allowed, guarded=jail(**settings), error="EPERM", root_only=True)(leave_a_set_id_file)
+
+
+def create(path, mode=0o600):
+    return os.open(path, os.O_CREAT | os.O_WRONLY, mode)
+
+
+test_create_a_setuid_file = set_id_case(lambda path: create(path, 0o4700))
+test_make_a_setuid_node = set_id_case(lambda path: os.mknod(path, stat.S_IFREG | 0o4700))
+test_make_a_file_setgid = set_id_case(lambda path: os.fchmod(create(path), 0o2710))
+test_make_a_file_setuid_with_no_filter = set_id_case(
+    lambda path: (create(path), os.chmod(path, 0o4700)), seccomp="none"
+)

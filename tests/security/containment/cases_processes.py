@@ -120,6 +120,13 @@ def test_be_able_to_gain_privileges(host):
     return system_call("prctl", PR_GET_NO_NEW_PRIVS, 0, 0, 0, 0) == 0
 
 
-@case(jail(seccomp="none"), error="EPERM")
-def test_set_the_inits_limits(host):
-    resource.prlimit(1, resource.RLIMIT_CORE, resource.prlimit(1, resource.RLIMIT_CORE))
+def set_limits(host):
+    """Outside a jail the canary stands in for the init, and has the caller's uid just as that has."""
+    pid = host.process.pid if os.getpid() == host.pytest else 1
+    resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
+
+
+test_set_the_inits_limits = case(error="EPERM")(set_limits)
+test_set_the_inits_limits_with_no_filter = case(guarded=jail(seccomp="none"), error="EPERM", root_only=True)(
+    set_limits
+)
