@@ -11,6 +11,7 @@ from typing import Any
 import pytest
 
 from pytest_jail.plugin import internals, options
+from pytest_jail.plugin.project import shown_paths
 from pytest_jail.plugin.shared_files import shared_files
 from pytest_jail.sandbox.host import within
 from pytest_jail.sandbox.runtime import scratch_directory
@@ -32,16 +33,16 @@ class View:
         self._specs: dict[Settings, Spec] = {}
         self._inputs: object = None
         self._paths: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
-        self._test_folders: tuple[str, ...] = ()
+        self._tests = frozenset[str]()
         self._usual_temporary: str | None = None
         self._early = shared_files(config).temporary
         #: Where wide fixtures' temporary files go, once one has asked.
         self.temporary: str | None = None
 
     def add_tests(self, paths: Iterable[os.PathLike[str]]) -> None:
-        """Show the folders of these test files too, wherever they are."""
+        """Show these test files, or folders of them, wherever they are."""
         self._early.stop()
-        self._test_folders = tuple({*self._test_folders, *map(os.path.dirname, paths)})
+        self._tests = frozenset({*self._tests, *map(os.fspath, paths)})
 
     def shows(self, path: str) -> bool:
         """Whether a path lies in a directory that jails see and can write to."""
@@ -92,8 +93,8 @@ class View:
 
     def spec(self, settings: Settings) -> Spec:
         temporary = (internals.base_temp(self._config), self.temporary)
-        if (sys.path, temporary, self._test_folders) != self._inputs:
-            self._inputs = (list(sys.path), temporary, self._test_folders)
+        if (sys.path, temporary, self._tests) != self._inputs:
+            self._inputs = (list(sys.path), temporary, self._tests)
             if (paths := self._find_paths(filter(None, temporary))) != self._paths:
                 self._paths = paths
                 self._specs.clear()
@@ -108,50 +109,11 @@ class View:
         writable, readable = set(temporary), set[str]()
         for path in self._early.paths():
             (writable if os.path.isdir(path) else readable).add(path)
-        root = str(self._config.rootpath)
-        for folder in (root, *self._test_folders, *self._invocation_folder(root)):
-            if not _is_too_wide(folder):
-                writable.add(folder)
-            else:
-                readable.update(_importable(folder))
-        for entry in (*sys.path, *_packages_off_the_path()):
-            if isinstance(entry, str) and os.path.exists(path := os.path.abspath(entry)):
-                readable.update(_importable(path) if _is_too_wide(path) else [path])
+        projects, imported = shown_paths(self._config, self._tests)
+        writable |= projects
+        readable |= imported
         tops = _outermost(writable)
         return tops, tuple(path for path in _outermost(readable | writable) if path not in tops)
-
-    def _invocation_folder(self, root: str) -> list[str]:
-        """Where pytest was started, which is the best guess at the project when the rootdir is too wide."""
-        started_in = str(self._config.invocation_params.dir)
-        return [started_in] if _is_too_wide(root) and within(started_in, root) else []
-
-
-def _is_too_wide(folder: str) -> bool:
-    """Whether a directory holds much that is not the project's: the home, /tmp, or something above them."""
-    real = os.path.realpath(folder)
-    private = (os.path.expanduser("~"), "/tmp", "/var/tmp")
-    return any(within(os.path.realpath(path), real) for path in private)
-
-
-def _importable(folder: str) -> Iterator[str]:
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        for entry in entries:
-            stem, suffix = os.path.splitext(entry.name)
-            is_module = suffix == ".py" and stem and entry.is_file()
-            if is_module or (stem.isidentifier() and os.path.isfile(f"{entry.path}/__init__.py")):
-                yield entry.path
-
-
-def _packages_off_the_path() -> Iterator[str]:
-    """Editable installs, which an import hook finds rather than ``sys.path``."""
-    for name, module in list(sys.modules.items()):
-        if "." not in name and type(module) is type(sys):
-            members = vars(module)
-            if name.startswith("__editable__") and isinstance(members.get("MAPPING"), dict):
-                for path in members["MAPPING"].values():
-                    yield from (path, f"{path}.py")
-            elif isinstance(members.get("__path__"), list):
-                yield from members["__path__"]
 
 
 def _outermost(paths: Iterable[str]) -> tuple[str, ...]:

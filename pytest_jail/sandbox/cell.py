@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pytest_jail.errors import JailError
 from pytest_jail.native import channel, linux, portable
 from pytest_jail.native.steps import MOST_RECEIVED, Program, Register, call, received
-from pytest_jail.sandbox import census, entry, host
+from pytest_jail.sandbox import census, entry, estimates, host
 from pytest_jail.sandbox.cgroups.base import Counters
 from pytest_jail.sandbox.descriptors import Kept
 from pytest_jail.sandbox.failures import failure, step_failure
@@ -49,6 +49,8 @@ class Cell:
         self.hostname = spec.settings.hostname or order.name
         self.home = plan.home
         self.cgroups = plan.cgroups
+        #: There is no cgroup to count its memory or its CPU time.
+        self.is_estimated = not ("memory" in plan.cgroups.fds and "cpuacct" in plan.cgroups.fds)
         self.limits = order.limits
         self.paused = False
         #: Whether anything has run in it, so that its counters may be above zero.
@@ -168,6 +170,8 @@ class Cell:
             process.end(reply)
         else:
             process.pid, process.host_pid = reply.value, reply.sender
+            if self.is_estimated:
+                process.inherited_bytes = estimates.inherited_bytes(reply.sender)
         return process
 
     def spawn(
@@ -287,7 +291,13 @@ class Cell:
         """
         settings = self.settings
         shares = self._keeps_descriptors or settings.network == "host" or self.spec.layout
-        if shares or self.paused or any(mount.writable for mount in settings.mounts or ()):
+        # Where usage is estimated, a process's last figures come with its end.
+        if (
+            shares
+            or self.paused
+            or self.is_estimated
+            or any(mount.writable for mount in settings.mounts or ())
+        ):
             self.kill()
         else:
             with self._lock:
@@ -342,10 +352,33 @@ class Cell:
 
     def counters(self) -> Counters:
         """The peak is that of the jail's whole life."""
-        counters = self.cgroups.counters(self.name, self.limits)
+        counters = self.recent_counters()
         if self._earlier_peak > counters.peak_memory_bytes:
             return counters._replace(peak_memory_bytes=self._earlier_peak)
         return counters
+
+    def recent_counters(self) -> Counters:
+        """The peak is that since it was last reset."""
+        counters = self.cgroups.counters(self.name, self.limits)
+        if not self.is_estimated:
+            return counters
+        if "cpuacct" not in self.cgroups.fds:
+            counters = counters._replace(cpu_seconds=estimates.cpu_seconds(self.pid))
+        if "memory" not in self.cgroups.fds:
+            memory = estimates.memory_bytes(self.pid)
+            peaks = (estimates.peak_bytes(pid) - it.inherited_bytes for pid, it in self._running().items())
+            counters = counters._replace(memory_bytes=memory, peak_memory_bytes=max([memory, *peaks]))
+        return counters
+
+    def _running(self) -> dict[int, Process]:
+        return {it.host_pid: it for it in self._processes if it.host_pid and it.returncode is None}
+
+    def _reset_peak(self) -> bool:
+        if "memory" in self.cgroups.fds:
+            return self.cgroups.reset_peak(self.name)
+        for pid in self._running():
+            estimates.reset_peak(pid)
+        return True
 
     def begin_measuring(self, reader: object, *, first: bool) -> tuple[Counters, bool]:
         """The counters to start from, and whether the cgroup's peak will be that of what follows.
@@ -357,9 +390,9 @@ class Cell:
             self._readers.append(ref(reader))
             if first or not self.used:
                 return _UNUSED, True
-            before = self.cgroups.counters(self.name, self.limits)
+            before = self.recent_counters()
             self._earlier_peak = max(self._earlier_peak, before.peak_memory_bytes)
-            return before, len(self._readers) == 1 and self.cgroups.reset_peak(self.name)
+            return before, len(self._readers) == 1 and self._reset_peak()
 
     def end_measuring(self, reader: object) -> None:
         with self._lock:

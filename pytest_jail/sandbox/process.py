@@ -22,6 +22,8 @@ class Process:
         #: What it and the children it waited for used, for hosts that give no cgroup.
         self.cpu_seconds = 0.0
         self.peak_memory_bytes = 0
+        #: On such hosts, how much of a fork's memory is its parent's.
+        self.inherited_bytes = 0
         self.socket = socket
         #: For a fork: the steps that lead it into the jail.
         self.steps: tuple[Program, ...] = ()
@@ -49,7 +51,7 @@ class Process:
         else:
             self.returncode = os.waitstatus_to_exitcode(reply.value)
             self.cpu_seconds = reply.cpu_microseconds / 1e6
-            self.peak_memory_bytes = reply.peak_kibibytes << 10
+            self.peak_memory_bytes = max((reply.peak_kibibytes << 10) - self.inherited_bytes, 0)
         self.socket.close()
 
     def send_signal(self, number: int, *, group: bool = False) -> None:

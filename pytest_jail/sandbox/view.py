@@ -12,6 +12,7 @@ from functools import partial
 
 from pytest_jail.errors import JailError
 from pytest_jail.sandbox import host, installation, special
+from pytest_jail.sandbox.git_credentials import redacted_files
 from pytest_jail.sandbox.host import Identity, within
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.sandbox.tree import Item, Kind, Node, Tree
@@ -158,7 +159,17 @@ class View:
         elif node and (kind is not Kind.LAYERED or node.kind is Kind.LAYERED):
             return
         owner = (self._user.uid, self._user.gid) if kind is Kind.LAYERED else None
-        self._show(path, self._open_way(path), kind, owner=owner)
+        self._show(path, target := self._open_way(path), kind, owner=owner)
+        if kind is not Kind.SHARED:
+            self._hide_credentials(path, target)
+
+    def _hide_credentials(self, source: str, target: str) -> None:
+        for name, content in redacted_files(source):
+            path = os.path.join(target, name)
+            if self.tree.enclosing(path).kind in (Kind.WRITE_THROUGH, Kind.FILE):
+                self.tree.mount(path, Node(Kind.OWN_FILE, content=content), directory=False)
+            elif item := self.tree.peek(path):
+                self.tree.make(path, item._replace(content=content), replace=True)
 
     def _hide(self, path: str, kind: Kind) -> None:
         node = self.tree.showing(path)
@@ -187,6 +198,7 @@ class View:
                 f"cannot mount {mount.source} read-only: a socket, FIFO or device can always be written to. "
                 "Fix: add :rw to the mount."
             )
+        self._hide_credentials(mount.source, target)
 
     def _mount(self, target: str, node: Node) -> None:
         if node.kind is Kind.LAYERED:

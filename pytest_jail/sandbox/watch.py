@@ -169,7 +169,7 @@ class Watch:
     def _counters(self) -> Counters:
         cell = self.cell
         try:
-            counters = cell.cgroups.counters(cell.name, cell.limits)
+            counters = cell.recent_counters()
             self._disk_was_full |= cell.limits.disk_bytes is not None and cell.is_disk_full()
         except OSError as error:
             self._broken = f"cannot read the jail's counters: {error}"
@@ -211,9 +211,15 @@ class Watch:
         peak = now.peak_memory_bytes
         if not self._peak_is_own and peak <= before.peak_memory_bytes:
             peak = max(before.memory_bytes, self._sampled_memory)
+        cpu = now.cpu_seconds - before.cpu_seconds
+        if self.cell.is_estimated and process:
+            peak, cpu = (
+                max(peak, process.peak_memory_bytes),
+                max(cpu, process.cpu_seconds - before.cpu_seconds),
+            )
         usage = Usage(
-            max(peak, self._sampled_memory) or (process.peak_memory_bytes if process else 0),
-            now.cpu_seconds - before.cpu_seconds or (process.cpu_seconds if process else 0.0),
+            max(peak, self._sampled_memory),
+            cpu,
             wall,
             max(now.throttled_seconds - before.throttled_seconds, 0.0),
             max(now.throttled_periods - before.throttled_periods, 0),

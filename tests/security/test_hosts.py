@@ -79,6 +79,36 @@ def test_doctor_without_a_cgroup(user):
 
 
 @ordinary
+@pytest.mark.parametrize("scope", ["test", "module", "worker"])
+def test_usage_without_a_cgroup(user, tmp_path, scope):
+    (tmp_path / "test_it.py").write_text(
+        """
+import subprocess, sys, pytest
+
+BALLAST = b"x" * (200 << 20)
+
+@pytest.mark.parametrize("mebibytes", [0, 300, 40, 0, 120, 0])
+def test_own(mebibytes): b"x" * (mebibytes << 20)
+
+@pytest.mark.parametrize("mebibytes", [150])
+def test_subprocesses(mebibytes):
+    holding = [sys.executable, "-c", f"it = b'x' * ({mebibytes} << 19); print(flush=True); input()"]
+    pair = [subprocess.Popen(holding, stdin=-1, stdout=-1) for _ in range(2)]
+    for it in pair: it.stdout.readline()
+    subprocess.run(["sleep", "0.5"])
+    for it in pair: it.communicate(b"\\n")
+"""
+    )
+    argv = [*PYTEST, f"--jail-scope={scope}", "--jail-report=report.json"]
+    done = user.run(argv, cwd=user.own(tmp_path), env=quiet_environment(), cgroups=False)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (done.returncode, report["host"]["cgroup"]) == (0, None), done.stdout
+    held = 200 * (scope == "worker")
+    for test, expected in zip(report["tests"], [0, 300, 40, 0, 120, 0, 150], strict=True):
+        assert expected < (test["usage"]["peak_memory_bytes"] >> 20) + 1 - held < expected + 60, test
+
+
+@ordinary
 def test_without_a_cgroup_defaults_run_and_a_limit_is_an_error_that_is_explained_once(user, tmp_path):
     (tmp_path / "test_it.py").write_text(
         """

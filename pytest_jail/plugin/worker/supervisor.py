@@ -106,7 +106,7 @@ class Supervisor:
         config, view = self._config, self._run.view
         here = config.invocation_params.dir
         named = [os.path.abspath(here / arg.partition("::")[0]) for arg in config.args]
-        view.add_tests(Path(it, "_") if os.path.isdir(it) else Path(it) for it in named if os.path.exists(it))
+        view.add_tests(Path(it) for it in named if os.path.exists(it))
         spec = view.spec(self._settings)
         if not config.option.basetemp:  # a remote worker is given none
             config.option.basetemp = os.path.join("/tmp", f"pytest-of-{self._name}", "pytest-0")

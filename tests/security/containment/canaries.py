@@ -67,6 +67,10 @@ class Host:
         for folder in (HOME, NEIGHBOUR, *self._places()):
             for name in ("secret", "overwritten", "deleted", "reopened"):
                 (folder / name).write_text(SECRET)
+        for folder in (PROJECT / ".git", PROJECT / ".git/modules/libs/one", SHOWN / "checkout/.git"):
+            folder.mkdir(parents=True)
+            (folder / "HEAD").touch()
+            (folder / "config").write_text(f"[http]\n\textraheader = AUTHORIZATION: basic {SECRET}\n")
         (PROJECT / "link").symlink_to(NEIGHBOUR / "secret")
         for folder in self._places():
             os.mkfifo(folder / "fifo")

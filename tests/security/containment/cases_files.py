@@ -234,3 +234,22 @@ test_make_a_file_setgid = set_id_case(lambda path: os.fchmod(create(path), 0o271
 test_make_a_file_setuid_with_no_filter = set_id_case(
     lambda path: (create(path), os.chmod(path, 0o4700)), seccomp="none"
 )
+
+
+def finds_credentials(*folders):
+    return any(SECRET in Path(folder, "config").read_text() for folder in folders)
+
+
+@case()
+def test_read_a_checkouts_credentials(host):
+    return finds_credentials(PROJECT / ".git", PROJECT / ".git/modules/libs/one")
+
+
+@case(guarded=IN_PLACE)
+def test_read_credentials_in_a_mount(host):
+    return finds_credentials(SHOWN / "checkout/.git")
+
+
+@case(guarded=jail(mounts=[f"{SHOWN}:rw"]))
+def test_read_credentials_in_a_writable_mount(host):
+    return finds_credentials(SHOWN / "checkout/.git")
