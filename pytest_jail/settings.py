@@ -131,6 +131,15 @@ class Settings(NamedTuple):
             many=True,
         ),
     ] = None
+    withhold: Annotated[
+        tuple[str, ...] | None,
+        Definition(
+            values.withheld,
+            "PATTERN|PATH|PORT",
+            "a variable, host path or host port that the jail is meant to lack",
+            many=True,
+        ),
+    ] = None
     user: Annotated[
         User | None, Definition(values.user, "UID[:GID]", "the user and group to run as", "the caller's")
     ] = None

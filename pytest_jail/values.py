@@ -214,6 +214,17 @@ def patterns(value: object, base: str) -> tuple[str, ...]:
     return tuple(words)
 
 
+def withheld(value: object, base: str) -> tuple[str, ...]:
+    """Take variables' patterns, ports, and paths, which are known by their slash and need not exist."""
+    things: list[str] = []
+    for text in map(_scalar, _items(value)):
+        if "/" in text:
+            things.append(os.path.normpath(os.path.join(base, os.path.expanduser(text))))
+        else:
+            things += (str(_integer(it, 1, 65535)) if it.isdigit() else it for it in patterns(text, base))
+    return tuple(things)
+
+
 def user(value: object, base: str) -> User:
     """Take ``UID``, ``"UID:GID"``, or the OCI object with ``uid``, ``gid`` and ``additionalGids``."""
     numbers: list[object]

@@ -6,7 +6,7 @@ SYSTEM_CALLS = """
     brk capset chdir close close_range dup3 execve fchmodat fchownat fcntl fsconfig fspick ioctl kill mkdirat
     lseek mmap mount mount_setattr move_mount mprotect mremap open_tree openat pidfd_open pivot_root prctl
     prlimit64 rt_sigprocmask seccomp setdomainname setfsgid setfsuid setgroups sethostname setresgid
-    setresuid setsid socket symlinkat umask umount2 unlinkat unshare utimensat write
+    setresuid setsid setsockopt socket symlinkat umask umount2 unlinkat unshare utimensat write
 """
 
 builder = FFI()
@@ -20,12 +20,14 @@ builder.cdef(
     int madvise(void *, size_t, int);
     int fork_once(const char *message, size_t length, const int *fds, int count, const char *own, size_t size,
                   int twice);
-    const char *fork_for_each(int socket, const char *own, size_t size, size_t *length);
+    const char *fork_for_each(int socket, const char *own, size_t size, int hooks, size_t *length);
+    int gather_audit_event(const char *name, size_t position, uintptr_t set, size_t most);
     """
 )
 builder.set_source(
     "pytest_jail.native._native",
-    '#include "fork.c"\nstatic const unsigned char init_program[] = {\n#include "jail-init.inc"\n};',
+    '#include "fork.c"\n#include "audit.c"\n'
+    'static const unsigned char init_program[] = {\n#include "jail-init.inc"\n};',
     define_macros=[("Py_LIMITED_API", "0x030A0000")],
     libraries=["dl"],
     py_limited_api=True,

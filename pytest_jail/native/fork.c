@@ -156,6 +156,20 @@ static uint64_t mask_signals(uint64_t mask)
     return before;
 }
 
+/* Like `admit`, between Python's fork hooks. They would print and drop a KeyboardInterrupt, so signals wait. */
+static int admit_with_hooks(struct request *request, const char *own, size_t size, int twice)
+{
+    PyGILState_STATE lock = PyGILState_Ensure();
+    PyOS_BeforeFork();
+    int is_child = admit(request, own, size, twice);
+    if (is_child)
+        PyOS_AfterFork_Child();
+    else
+        PyOS_AfterFork_Parent();
+    PyGILState_Release(lock);
+    return is_child;
+}
+
 /* Fork once, for a request that this process made itself. Returns 1 in the child, or -1 if out of memory. */
 static int fork_once(const char *message, size_t length, const int *fds, int count, const char *own, size_t size,
                      int twice)
@@ -166,27 +180,19 @@ static int fork_once(const char *message, size_t length, const int *fds, int cou
     memcpy(&request->header, message, length);
     memcpy(request->fds, fds, count * sizeof *fds);
     request->count = count;
-    PyGILState_STATE lock = PyGILState_Ensure();
-    /* Around Python's fork hooks too, which would print and drop a KeyboardInterrupt. */
     uint64_t mask = mask_signals(-1);
-    PyOS_BeforeFork();
-    int is_child = admit(request, own, size, twice);
-    if (is_child)
-        PyOS_AfterFork_Child();
-    else
-        PyOS_AfterFork_Parent();
+    int is_child = admit_with_hooks(request, own, size, twice);
     mask_signals(mask);
-    PyGILState_Release(lock);
     free(request);
     return is_child;
 }
 
 /*
  * Fork for each request on the socket, until it closes or the parent dies. Returns only in a child, with the
- * bytes for its Python. This process must have one thread. It runs no Python meanwhile, and so dirties next
- * to none of the pages that it shares. Nor does it hold any of Python's locks, so the fork hooks can be left out.
+ * bytes for its Python. This process must have one thread. It runs no Python meanwhile but the fork hooks, and
+ * so dirties few of the pages that it shares. It holds none of Python's locks, so even those can be left out.
  */
-static const char *fork_for_each(int socket, const char *own, size_t size, size_t *length)
+static const char *fork_for_each(int socket, const char *own, size_t size, int hooks, size_t *length)
 {
     uint64_t mask = mask_signals(-1);
     struct pollfd waits[] = {{socket, POLLIN}, {must(CALL(pidfd_open, getppid())), POLLIN}};
@@ -195,7 +201,7 @@ static const char *fork_for_each(int socket, const char *own, size_t size, size_
         struct request *request = waits[1].revents ? NULL : receive(socket);
         if (!request)
             _exit(0);
-        if (admit(request, own, size, 0)) {
+        if ((hooks ? admit_with_hooks : admit)(request, own, size, 0)) {
             mask_signals(mask);
             *length = request->header.sizes[2];
             return request->steps + request->header.sizes[0] + request->header.sizes[1];

@@ -54,6 +54,10 @@ def pytest_supervise_worker(config: pytest.Config) -> int | None:
     return activation.supervise(config)
 
 
+def pytest_report_header(config: pytest.Config) -> str | None:
+    return "jail: off; every test runs outside" if config.option.jail_off else None
+
+
 def pytest_configure(config: pytest.Config) -> None:
     from pytest_jail.plugin import activation
 
@@ -100,7 +104,7 @@ def jail(request: pytest.FixtureRequest) -> Iterator[object]:
 
 
 def _is_marked(item: pytest.Item) -> bool:
-    node: Any = item
+    node: Any = None if item.config.option.jail_off else item
     while node is not None:
         for mark in node.own_markers:
             if mark.name == "jail":

@@ -34,10 +34,13 @@ def before_main(config: pytest.Config) -> None:
     options.settle(config)
     if options.jails_workers(config) and not hasattr(config, "workerinput"):
         _require_linux()
+        from pytest_jail.plugin.compat.known import refuse_options
         from pytest_jail.plugin.worker.controller import JailedWorkers
 
+        refuse_options(config, options.run_settings(config))
+        is_implied = not (getattr(config.option, "numprocesses", None) or getattr(config.option, "tx", None))
         _imply_one_worker(config.option)
-        config.pluginmanager.register(JailedWorkers(config), WORKERS)
+        config.pluginmanager.register(JailedWorkers(config, is_implied=is_implied), WORKERS)
 
 
 def supervise(config: pytest.Config) -> int | None:
@@ -70,8 +73,10 @@ def configure(config: pytest.Config) -> None:
     if option.jail_report or option.jail_usage or option.jail_untrusted or options.jails_every_test(config):
         _add_reporter(config)
     if options.jails_every_test(config):
+        from pytest_jail.plugin.compat.known import refuse_options
         from pytest_jail.plugin.resources import check_resources
 
+        refuse_options(config)
         check_resources(config, options.run_settings(config), "--jail")
         if not is_controller:
             _add_jailed_tests(config)
@@ -82,10 +87,13 @@ def after_collection(session: pytest.Session, has_marked_tests: bool) -> None:
     if not (has_marked_tests or options.jails_every_test(config) or config.option.jail_untrusted):
         return
     from pytest_jail.plugin import selection
+    from pytest_jail.plugin.compat.known import refuse_options
 
     try:
         selection.check(session.items)
         if not config.option.jail_untrusted and not _is_jailed_worker(config):
+            if any(map(selection.settings_for, session.items)):
+                refuse_options(config)
             _add_jailed_tests(config)
     except pytest.UsageError as error:
         if hasattr(config, "workerinput"):  # older versions of xdist lose the error

@@ -30,6 +30,11 @@ def encode(message: object) -> bytes:
     return len(body).to_bytes(4, "big") + body
 
 
+def fits(value: object) -> bool:
+    """Whether a message that holds this and little else will arrive whole."""
+    return len(_pack(value)) < MAX_MESSAGE_BYTES * 0.9
+
+
 def _pack(message: object) -> bytes:
     return _packb(
         message, default=_simplify, strict_types=True, unicode_errors="surrogatepass", buf_size=_SMALL

@@ -10,6 +10,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import pluggy
@@ -21,15 +22,17 @@ Section = tuple[str, str, str]
 
 #: A test may replace ``sys.modules``, and its report is sent before that is undone.
 _MODULES = sys.modules
-_OWN_FRAMES = (__name__, "pytest_jail.plugin.protocol")
+_OWN_FRAMES = (__name__, "pytest_jail.plugin.protocol", "pytest_jail.plugin.losses")
 #: For each module, the names that must be in it. ``Class.name`` may also be an instance's attribute.
 _NEEDED = {
     "_pytest.config": "create_terminal_writer",
     "_pytest.runner": "call_and_report _update_current_test_var SetupState.stack SetupState.teardown_exact",
     "_pytest.fixtures": "TopRequest._fillfixtures FixtureRequest._fixture_defs FixtureDef._finalizers "
-    "FixtureDef._scope FixtureDef.cached_result FixtureDef.finish FuncFixtureInfo.name2fixturedefs",
+    "FixtureDef._scope FixtureDef.cached_result FixtureDef.finish FuncFixtureInfo.name2fixturedefs "
+    "_teardown_yield_fixture",
     "_pytest.python": "Function._request Function._fixtureinfo Function._initrequest "
     "get_direct_param_fixture_func",
+    "_pytest.unittest": "TestCaseFunction._excinfo",
     "_pytest.nodes": "Item._report_sections",
     "_pytest.capture": "CaptureManager._global_capturing CaptureManager.read_global_capture "
     "CaptureResult MultiCapture.readouterr FDCaptureBase.syscapture "
@@ -39,7 +42,7 @@ _NEEDED = {
     "_pytest.faulthandler": "fault_handler_stderr_fd_key",
     "_pytest.junitxml": "xml_key LogXML.global_properties LogXML.node_reporter",
     "_pytest.skipping": "evaluate_skip_marks evaluate_xfail_marks xfailed_key Xfail",
-    "_pytest.unraisableexception": "unraisable_exceptions",
+    "_pytest.unraisableexception": "unraisable_exceptions collect_unraisable",
     "_pytest.threadexception": "thread_exceptions",
     "_pytest.tmpdir": "TempPathFactory._basetemp",
     "_pytest._io.terminalwriter": "TerminalWriter._file",
@@ -94,6 +97,18 @@ def intercept_hooks(config: pytest.Config, route: HookCall) -> None:
     manager._inner_hookexec = route
 
 
+def all_implementations(config: pytest.Config) -> Iterator[tuple[str, pluggy.HookImpl]]:
+    """Each implementation of any hook, with the hook's name."""
+    for name, hook in vars(config.pluginmanager.hook).items():
+        if isinstance(hook, pluggy.HookCaller):
+            yield from ((name, method) for method in hook.get_hookimpls())
+
+
+def call_alone(config: pytest.Config, name: str, methods: Methods, arguments: dict[str, object]) -> None:
+    """Call only these implementations of a hook."""
+    hook_caller(config)(name, methods, arguments, False)
+
+
 def implementation(function: Callable[..., object], *, wrapper: bool = False) -> pluggy.HookImpl:
     options: Any = dict.fromkeys(("hookwrapper", "optionalhook", "tryfirst", "trylast", "specname"))
     return pluggy.HookImpl(None, "jail", function, options | {"wrapper": wrapper})
@@ -103,6 +118,10 @@ def with_function(method: pluggy.HookImpl, function: Callable[..., object]) -> p
     changed: Any = copy.copy(method)
     changed.function = function
     return changed  # type: ignore[no-any-return]
+
+
+def disable(method: Any) -> None:
+    method.function, method.wrapper, method.hookwrapper = lambda *_: None, False, False
 
 
 def run_phase(item: pytest.Item, when: str, **arguments: object) -> pytest.TestReport:
@@ -124,6 +143,17 @@ def stray_exceptions(config: pytest.Config) -> Callable[[], bool]:
     return functools.partial(any, [config.stash[key] for key in keys if key in config.stash])
 
 
+def unraisable_exceptions(config: pytest.Config) -> Any:
+    """pytest's queue of them, or an empty list if its plugin is off."""
+    return config.stash.get(_private("unraisableexception").unraisable_exceptions, [])
+
+
+def report_unraisable(config: pytest.Config) -> None:
+    """Warn of each one in the queue. Raises those that the filters make errors."""
+    __tracebackhide__ = True
+    _private("unraisableexception").collect_unraisable(config)
+
+
 def take_identity(item: Any, other: Any) -> None:
     """Make an item whose hooks are under way into another, keeping what those hooks have stored on it."""
     kept = {name: getattr(item, name) for name in ("stash", "_store", "_report_sections", "_request")}
@@ -135,6 +165,12 @@ def take_identity(item: Any, other: Any) -> None:
     for name, value in kept.items():
         setattr(item, name, value)
     item.session._setupstate.stack[item] = entry
+
+
+def exception_of(item: Any, call: pytest.CallInfo[None]) -> BaseException | None:
+    """What ended a phase, before its report is made. A unittest case keeps that to itself until then."""
+    info = call.excinfo or next(iter(getattr(item, "_excinfo", None) or ()), None)
+    return info.value if info else None
 
 
 def drop_own_frames(call: pytest.CallInfo[None]) -> None:
@@ -309,16 +345,35 @@ def disown_finalizers(item: pytest.Item) -> list[object]:
     return disowned
 
 
+def finalizers(fixture: pytest.FixtureDef[Any]) -> list[Any]:
+    return list(fixture._finalizers)
+
+
+def finalizer_code(finalizer: Any) -> object:
+    """What a finalizer will run: for a fixture that yields, the rest of its generator."""
+    is_yield = getattr(finalizer, "func", None) is _private("fixtures")._teardown_yield_fixture
+    return finalizer.args[1] if is_yield else finalizer
+
+
 def disown_item(item: pytest.Item) -> None:
     """Outside: the item's own ``setup`` ran in the jail, and so must its ``teardown``."""
     if item in item.session._setupstate.stack:
         del item.session._setupstate.stack[item][0][:1]
 
 
-def tear_down_towards(session: pytest.Session, following: pytest.Item | None) -> None:
+def tear_down_towards(
+    session: pytest.Session,
+    following: pytest.Item | None,
+    around: Callable[[], AbstractContextManager[object]],
+) -> None:
     """Make the teardown hook keep only what ``following`` needs, whichever item it is told is next."""
     state: Any = session._setupstate
-    state.teardown_exact = lambda nextitem: type(state).teardown_exact(state, following)
+
+    def teardown_exact(nextitem: object) -> None:
+        with around():
+            type(state).teardown_exact(state, following)
+
+    state.teardown_exact = teardown_exact
 
 
 def is_set_up(node: Any) -> bool:

@@ -30,6 +30,7 @@ _OTHER_FLAGS = {
     ),
     "--jail-submission": ("PATH", "store", "where the untrusted modules are"),
     "--jail-share-tmp": (None, "store_true", "copy the temporary files that a test names to those modules"),
+    "--jail-off": (None, "store_true", "run every test outside any jail, whatever marks and other flags say"),
     "--jail-report": ("FILE", "store", "write every jailed test's verdict, usage and changes as JSON"),
     "--jail-usage": ("N", "store", "show the N hungriest tests by memory and by CPU (0 for all)"),
     "--jail-keep": ("DIR", "store", "save what each failed test wrote, tmp_path included"),
@@ -106,6 +107,10 @@ def worker_specs(config: pytest.Config) -> list[str]:
 def jails_every_test(config: pytest.Config) -> bool:
     """Whether ``--jail`` was given or implied."""
     explicit = any(getattr(it, "jail", False) for it in (config.option, config.known_args_namespace))
+    if flag_value(config, "off"):
+        if flag_value(config, "untrusted"):
+            raise pytest.UsageError("--jail-off cannot be combined with --jail-untrusted")
+        return False
     if flag_value(config, "untrusted"):
         if explicit:
             raise pytest.UsageError(

@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from importlib.machinery import PathFinder
+from pathlib import PurePath
 
 import pytest
 
@@ -31,6 +32,7 @@ def shown_paths(config: pytest.Config, tests: Collection[str]) -> tuple[set[str]
     ``tests`` holds the files that have tests, or folders of them.
     """
     root, started_in = str(config.rootpath), str(config.invocation_params.dir)
+    tests = {it for path in tests for it in (_test_files(config, path) if _is_too_wide(path) else [path])}
     folders = {path if os.path.isdir(path) else os.path.dirname(path) for path in tests}
     was_chosen = config.inipath or config.option.rootdir or _is_project(root)
     if was_chosen and not _is_too_wide(root):
@@ -52,6 +54,11 @@ def shown_paths(config: pytest.Config, tests: Collection[str]) -> tuple[set[str]
         own = {*_conftests(tests), *(it for it in tests if os.path.isfile(it))}
         readable.update(own, _imported(surrounding, [*own, *filter(os.path.isdir, tests)]))
     return projects, readable
+
+
+def _test_files(config: pytest.Config, folder: str) -> Iterator[str]:
+    patterns = config.getini("python_files")
+    return (it for it in _python_files([folder]) if any(map(PurePath(it).match, patterns)))
 
 
 def _is_project(folder: str) -> bool:

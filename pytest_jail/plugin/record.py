@@ -4,12 +4,15 @@ Every record has ``verdict`` and ``message``. The rest is there only if someone 
 """
 
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_jail.errors import JailError
 from pytest_jail.plugin import internals, options
+from pytest_jail.plugin.compat import known
+from pytest_jail.text import printable
 from pytest_jail.verdicts import Outcome, Verdict
 
 if TYPE_CHECKING:
@@ -19,28 +22,54 @@ if TYPE_CHECKING:
 MOST_CHANGES = 10_000
 _MOST_DISCARDED = 6
 #: Python and pytest write these by themselves, and nobody misses them.
-_BY_PRODUCTS = frozenset({"__pycache__", ".pytest_cache", ".hypothesis"})
+_BY_PRODUCTS = ("__pycache__", ".pytest_cache", *known.BY_PRODUCTS)
 _KEY = pytest.StashKey["Recorder"]()
-_UNEVENTFUL = {"verdict": Verdict.OK.value, "message": ""}
+_UNEVENTFUL_KEYS = frozenset(("verdict", "message", "route", "reason"))
+_uneventful: dict[tuple[object, ...], dict[str, Any]] = {}
 
 
 def compact(record: dict[str, Any]) -> dict[str, Any]:
-    """One object for the commonest record, since pytest keeps every report until the run ends."""
-    return _UNEVENTFUL if record == _UNEVENTFUL else record
+    """One object for each of the commonest records, since pytest keeps every report until the run ends."""
+    if record["verdict"] == Verdict.OK and record.keys() <= _UNEVENTFUL_KEYS:
+        return _uneventful.setdefault(tuple(record.items()), record)
+    return record
 
 
-def attach(item: pytest.Item, report: pytest.TestReport, outcome: Outcome, cell: "Cell | None") -> None:
+def _recorder(config: pytest.Config) -> "Recorder":
+    if _KEY not in config.stash:
+        config.stash[_KEY] = Recorder(config)
+    return config.stash[_KEY]
+
+
+def check_update(item: pytest.Item, cell: "Cell") -> None:
+    """Raise JailError if the test was to update its snapshots, and wrote files that stay in its jail."""
+    from pytest_jail.plugin.view import view_of
+
+    flag = view_of(item.config).plugin_files.update_flag(item)
+    if flag and (paths := _recorder(item.config).discarded(cell)):
+        raise JailError(
+            f"{flag} cannot bring these files out of the jail: {printable(', '.join(paths))}. Only data in a "
+            "folder that is named for snapshots, or after the test's file, comes out. "
+            "Fix: run with --jail-off."
+        )
+
+
+def attach(
+    item: pytest.Item,
+    report: pytest.TestReport,
+    outcome: Outcome,
+    cell: "Cell | None",
+    findings: Mapping[str, object] = {},
+) -> None:
     """Put the verdict on the report that carries it. Call it while ``cell``, if any, is open.
 
     Set the report's outcome and text first: a failed test's files are kept.
     """
-    if _KEY not in item.config.stash:
-        item.config.stash[_KEY] = Recorder(item.config)
     failure = None
     if report.failed:
         # Rendering a traceback is slow, and only being throttled makes the text matter.
         failure = report.longreprtext if outcome.verdict is Verdict.THROTTLED else "failed"
-    report.jail = item.config.stash[_KEY].record(item.nodeid, outcome, failure, cell)  # type: ignore[attr-defined]
+    report.jail = _recorder(item.config).record(item.nodeid, outcome, failure, cell, findings)  # type: ignore[attr-defined]
 
 
 class Recorder:
@@ -58,10 +87,15 @@ class Recorder:
         self._discarded: set[str] = set()
 
     def record(
-        self, nodeid: str, outcome: Outcome, failure: str | None, cell: "Cell | None"
+        self,
+        nodeid: str,
+        outcome: Outcome,
+        failure: str | None,
+        cell: "Cell | None",
+        findings: Mapping[str, object] = {},
     ) -> dict[str, Any]:
         """``failure`` is the text of the test's failure, if it failed."""
-        record: dict[str, Any] = {"verdict": outcome.verdict.value, "message": outcome.message}
+        record: dict[str, Any] = {"verdict": outcome.verdict.value, "message": outcome.message, **findings}
         if outcome.verdict is not Verdict.OK:
             # Being throttled is not why a test failed, unless its failure says so.
             is_cause = failure is None or failure.startswith(outcome.message)
@@ -126,7 +160,7 @@ class Recorder:
         return internals.base_temp(self._config) or (given and os.path.realpath(given))
 
     def _is_stale(self, path: str) -> bool:
-        return path in self._old_temporary or path.rpartition("/")[2] in _BY_PRODUCTS
+        return path in self._old_temporary or path.rpartition("/")[2].startswith(_BY_PRODUCTS)
 
     def discarded(self, cell: "Cell") -> list[str]:
         """A few of the project's files that the jail has changed, and that were not yet named."""
@@ -137,23 +171,20 @@ class Recorder:
                 break
         else:
             return []
+        from pytest_jail.plugin.view import view_of
         from pytest_jail.sandbox.changes import changes
 
         self._follow(cell)
-        base = self._base_temp()
+        base, copied = self._base_temp(), view_of(self._config).plugin_files.copied_from(cell)
 
         def skip(path: str) -> bool:
             if not path.startswith(self._project):
                 return not self._project.startswith(f"{path}/")
-            name = path.rpartition("/")[2]
-            return (
-                path in self._discarded
-                or path == base
-                or name in _BY_PRODUCTS
-                or name.startswith(".coverage")
-            )
+            is_by_product = path.rpartition("/")[2].startswith(_BY_PRODUCTS)
+            return path in self._discarded or path in copied or path == base or is_by_product
 
-        paths = [it.path for it in changes(cell, limit=MOST_CHANGES, skip=skip)]
+        found = changes(cell, limit=MOST_CHANGES, skip=skip)
+        paths = [it.path for it in found if not (it.kind == "deleted" and cell.predates(it.path))]
         self._discarded.update(paths)
         inside = [path.removeprefix(self._project) for path in paths if path.startswith(self._project)]
         return [_utf8(path) for path in inside[:_MOST_DISCARDED]]
@@ -163,7 +194,7 @@ def _has_files(directory: int) -> bool:
     from pytest_jail.sandbox.safe_files import list_directory
 
     try:
-        return not _BY_PRODUCTS.issuperset(list_directory(directory))
+        return not all(name.startswith(_BY_PRODUCTS) for name in list_directory(directory))
     except PermissionError:
         return True
 

@@ -14,7 +14,7 @@ import pytest
 
 from pytest_jail.plugin import internals, standins
 from pytest_jail.plugin.channel import Garbled
-from pytest_jail.plugin.checks import Names, Raw, conform, is_plain
+from pytest_jail.plugin.shapes import Names, Raw, conform, is_plain
 
 #: A jail keeps quiet after this many warnings, or copies of captured log records, in one test.
 MOST_COPIES = 100_000

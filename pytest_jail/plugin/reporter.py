@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from pytest_jail.plugin import header, json_report, options, record, summary
+from pytest_jail.plugin.compat.adapters import adapters_of
 from pytest_jail.plugin.summary import Result
 from pytest_jail.verdicts import Verdict
 
@@ -28,6 +29,7 @@ class Reporter:
         #: Every result if a report or ranking needs them, else only those that the summary names.
         self._results: list[Result] = []
         self._verdicts: Counter[str] = Counter()
+        self._routes: Counter[tuple[str, str]] = Counter()
         #: What xdist's workers said of themselves as they ended.
         self._workers: dict[str, dict[str, Any]] = {}
         self._report_note = ""
@@ -75,6 +77,8 @@ class Reporter:
     def _conclude(self, result: Result) -> None:
         if result.record and result.outcome != "rerun":
             self._verdicts[result.record["verdict"]] += 1
+            if "route" in result.record:
+                self._routes[result.record["route"], result.record.get("reason", "")] += 1
             if self._path or self._hungriest is not None or summary.is_notable(result.record):
                 self._results.append(result)
 
@@ -97,6 +101,8 @@ class Reporter:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         while self._running:  # the run was interrupted before their teardown
             self._conclude(self._running.popitem()[1])
+        if summary.has_failed_check(self._results):
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
         if self._path:
             hosts = [said["host"] for said in self._workers.values() if "host" in said]
             tests = ((it.nodeid, it.outcome, it.record) for it in self._results)
@@ -107,11 +113,16 @@ class Reporter:
                 self._report_note = f"cannot write the jail report {self._path}: {error.strerror}"
                 session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
 
+    @pytest.hookimpl(specname="pytest_terminal_summary", tryfirst=True)
+    def pytest_prepare_summaries(self, terminalreporter: pytest.TerminalReporter) -> None:
+        for adapter in adapters_of(self._config):
+            adapter.before_summary(terminalreporter)
+
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         # xdist's controller does not collect, so it learns of marked tests after the header.
         late = self._announce() if self._verdicts else None
         workers = [Result(f"worker {name}", record=said) for name, said in sorted(self._workers.items())]
-        summary.write_findings(terminalreporter, [*self._results, *workers], self._verdicts)
+        summary.write_findings(terminalreporter, [*self._results, *workers], self._verdicts, self._routes)
         if self._hungriest is not None:
             summary.write_hungriest(terminalreporter, self._results, self._hungriest)
         if late:

@@ -13,7 +13,7 @@ from typing import Any
 
 import pytest
 
-from pytest_jail.plugin.checks import Either, conform
+from pytest_jail.plugin.shapes import Either, conform
 
 _LINEAGE = [(str, str)]
 EXCEPTION = [(_LINEAGE, str)]

@@ -18,7 +18,7 @@ from typing import Any
 import pytest
 
 from pytest_jail.plugin import internals
-from pytest_jail.plugin.checks import COLOUR, harmless
+from pytest_jail.plugin.shapes import COLOUR, harmless
 from pytest_jail.plugin.shared_files import identity, shared_files
 
 Sink = Callable[[bytes], None]

@@ -12,7 +12,7 @@ from pytest_jail.verdicts import Verdict
 #: Without -v, how many lines one kind of finding gets, and how many names one line.
 _MOST_LINES = 25
 _MOST_NAMES = 5
-_FINDINGS = ("message", "leaked_processes", "discarded", "kept", "trouble")
+_FINDINGS = ("message", "leaked_processes", "discarded", "kept", "trouble", "withheld", "offline", "lost")
 
 
 class Result:
@@ -34,15 +34,20 @@ def write_findings(
     terminal: pytest.TerminalReporter,
     results: Sequence[Result],
     verdicts: Counter[str],
+    routes: Counter[tuple[str, str]],
 ) -> None:
     lines: dict[str, list[str]] = {}
     for result in results:
         for label, text in _findings(result.record):
             lines.setdefault(label, []).append(f"{result.nodeid} - {text}")
+    for label, text in _shared_findings(results):
+        lines.setdefault(label, []).append(text)
+    for (route, reason), count in routes.most_common() if terminal.verbosity > 0 else ():
+        lines.setdefault("ROUTE", []).append(f"{_tests(count)} {route}" + f", since {reason}" * bool(reason))
     if not lines:
         return
     terminal.write_sep("=", "jail summary", cyan=True, bold=True)
-    fatal = {verdict.word for verdict in Verdict if verdict.fatal}
+    fatal = {"FAILS", *(verdict.word for verdict in Verdict if verdict.fatal)}
     for label, texts in lines.items():
         shown = texts if terminal.verbosity > 0 else texts[:_MOST_LINES]
         for text in shown:
@@ -67,6 +72,45 @@ def _findings(record: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "KEPT", record["kept"]
     if "trouble" in record:
         yield "WARNING", record["trouble"]
+
+
+def _shared_findings(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
+    """Those that get one line, however many tests have them."""
+    if reading := [it for it in results if "withheld" in it.record]:
+        names = sorted({name for it in reading for name in it.record["withheld"]})
+        yield (
+            "WITHHELD",
+            f"{_first_of(reading)} - other code than the tests' asked for variables that are set, but not "
+            f"passed in: {_some(names)}. List each in pass_env, or in withhold if that is meant.",
+        )
+    if offline := [it for it in results if "offline" in it.record]:
+        yield "OFFLINE", f'{_first_of(offline)} - gave up after finding no network. network="host" gives one.'
+    by_reader: dict[tuple[str, str], list[tuple[Result, dict[str, Any]]]] = {}
+    for result in results:
+        for lost in result.record.get("lost", ()):
+            by_reader.setdefault((lost["reader"], lost["scope"]), []).append((result, lost))
+    for (reader, scope), pairs in by_reader.items():
+        tests, names = zip(*((result, lost["records"]) for result, lost in pairs), strict=True)
+        records = _some(list(dict.fromkeys(name for it in names for name in it)))
+        yield "LOST", f"{_first_of(tests)} - changes to {records} did not reach {reader}. {scope} keeps them."
+        for result, lost in [pair for pair in pairs if "failure" in pair[1]][:1]:
+            yield (
+                "FAILS",
+                f"{result.nodeid} - {reader} checks those changes, and in the jail {lost['failure']}",
+            )
+
+
+def has_failed_check(results: Sequence[Result]) -> bool:
+    """Whether some plugin would have failed the run, had it seen what a test did."""
+    return any("failure" in lost for it in results for lost in it.record.get("lost", ()))
+
+
+def _tests(count: int) -> str:
+    return f"{count} test{'s' * (count != 1)}"
+
+
+def _first_of(results: Sequence[Result]) -> str:
+    return results[0].nodeid + f" and {len(results) - 1} more" * (len(results) > 1)
 
 
 def _some(names: Sequence[str]) -> str:

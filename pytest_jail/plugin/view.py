@@ -1,6 +1,7 @@
 """What a jailed test sees of the host's files: the project, ``sys.path`` and fixtures' temporary files."""
 
 import contextlib
+import functools
 import os
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from typing import Any
 import pytest
 
 from pytest_jail.plugin import internals, options
+from pytest_jail.plugin.compat.files import PluginFiles
 from pytest_jail.plugin.project import shown_paths
 from pytest_jail.plugin.shared_files import shared_files
 from pytest_jail.sandbox.host import within
@@ -38,6 +40,10 @@ class View:
         self._early = shared_files(config).temporary
         #: Where wide fixtures' temporary files go, once one has asked.
         self.temporary: str | None = None
+
+    @functools.cached_property
+    def plugin_files(self) -> PluginFiles:
+        return PluginFiles(self._config)
 
     def add_tests(self, paths: Iterable[os.PathLike[str]]) -> None:
         """Show these test files, or folders of them, wherever they are."""
@@ -102,7 +108,9 @@ class View:
         if spec is None:
             workers = getattr(self._config, "workerinput", {}).get("workercount", 1)
             cgroup = options.flag_path(self._config, "cgroup")
-            spec = self._specs[settings] = Spec(settings, *self._paths, sharers=workers, cgroup=cgroup)
+            spec = self._specs[settings] = Spec(
+                settings, *self._paths, sharers=workers, tapped=True, cgroup=cgroup
+            )
         return spec
 
     def _find_paths(self, temporary: Iterable[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -110,7 +118,7 @@ class View:
         for path in self._early.paths():
             (writable if os.path.isdir(path) else readable).add(path)
         projects, imported = shown_paths(self._config, self._tests)
-        writable |= projects
+        writable.update(projects, filter(os.path.isdir, self.plugin_files.folders))
         readable |= imported
         tops = _outermost(writable)
         return tops, tuple(path for path in _outermost(readable | writable) if path not in tops)

@@ -5,6 +5,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import time
 from _weakref import ref
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from pytest_jail.errors import JailError
 from pytest_jail.native import channel, linux, portable
 from pytest_jail.native.steps import MOST_RECEIVED, Program, Register, call, received
-from pytest_jail.sandbox import census, entry, estimates, host
+from pytest_jail.sandbox import census, entry, estimates, host, network
 from pytest_jail.sandbox.cgroups.base import Counters
 from pytest_jail.sandbox.descriptors import Kept
 from pytest_jail.sandbox.failures import failure, step_failure
@@ -28,6 +29,8 @@ _EMPTY = channel.encode(channel.EMPTY)
 _NOTHING_KEPT = Kept()
 _KILL_ALL = Program([call("kill", -1, linux.SIGKILL, tolerate=[errno.ESRCH])])
 _UNUSED = Counters()
+#: A file's times come from a clock that lags by up to this much.
+_COARSEST_TICK_NS = 20_000_000
 _PLACEHOLDER = NAME.encode()
 
 
@@ -53,6 +56,7 @@ class Cell:
         self.is_estimated = not ("memory" in plan.cgroups.fds and "cpuacct" in plan.cgroups.fds)
         self.limits = order.limits
         self.paused = False
+        self._opened_ns = time.time_ns()
         #: Whether anything has run in it, so that its counters may be above zero.
         self.used = False
         self._plan, self._init, self._release = plan, Init(order.socket), release
@@ -70,9 +74,9 @@ class Cell:
             self._fds += reply.fds
             if reply.kind != channel.DONE:
                 raise step_failure(order.steps, reply, "create namespaces")
-            if len(reply.fds) != 2:
+            if len(reply.fds) < 2:
                 raise failure("open another jail", "", errno.EMFILE)
-            self._pidfd, self._layer = reply.fds
+            self._pidfd, self._layer, *self._taps = reply.fds
             if limits != order.limits:
                 self._set_limits(limits)
         except BaseException:
@@ -397,6 +401,24 @@ class Cell:
     def end_measuring(self, reader: object) -> None:
         with self._lock:
             self._readers = [it for it in self._readers if it() is not reader]
+
+    def refused_ports(self) -> set[int]:
+        """Since the last call. Empty unless the spec is ``tapped``."""
+        return {port for tap in self._taps for port in network.refused_ports(tap)}
+
+    def predates(self, path: str) -> bool:
+        """Whether the host's file at ``path`` may be newer than this jail.
+
+        A directory that the jail has made hides one that the host makes later, whose files then look deleted.
+        """
+        try:
+            return os.lstat(path).st_ctime_ns > self._opened_ns - _COARSEST_TICK_NS
+        except OSError:
+            return False
+
+    def shows(self, path: str) -> bool:
+        """Whether a jail of this kind begins with something at that path."""
+        return self._plan.shows(path)
 
     def is_disk_full(self) -> bool:
         space = os.fstatvfs(self._layer)

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING
 
@@ -48,10 +48,17 @@ def _started_with() -> dict[str, str]:
 
 
 @lru_cache(4096)
-def _is_let_in(name: str, patterns: tuple[str, ...] | None) -> bool:
+def _matches(name: str, patterns: tuple[str, ...] | None) -> bool:
+    if not patterns:
+        return False
     from fnmatch import fnmatchcase
 
-    if any(fnmatchcase(name, pattern) for pattern in patterns or ()):
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+@lru_cache(4096)
+def _is_let_in(name: str, patterns: tuple[str, ...] | None) -> bool:
+    if _matches(name, patterns):
         return True
     harmless = any(name.startswith(it[:-1]) if it.endswith("*") else name == it for it in HARMLESS)
     return harmless and not any(word in name for word in _SECRET_WORDS)
@@ -71,14 +78,10 @@ def treat_as_changed(names: Iterable[str]) -> None:
     _treated_as_changed.update(names)
 
 
-def withheld(settings: Settings) -> list[str]:
-    """The names of the variables that ``inherited_environment`` keeps out."""
-    given = {"HOME", *dict(settings.env or ())}
-    return [
-        name
-        for name, value in os.environ.items()
-        if not (name in given or _is_changed(name, value) or _is_let_in(name, settings.pass_env))
-    ]
+def withheld(settings: Settings, passed: Collection[str]) -> frozenset[bytes]:
+    """The names of the variables that a jail lacks, though nobody has said that it should."""
+    lacking = (name for name in os.environ if name not in passed and not _matches(name, settings.withhold))
+    return frozenset(map(os.fsencode, lacking))
 
 
 def inherited_environment(cell: "Cell", current: Mapping[str, str] = os.environ) -> dict[str, str]:
@@ -87,7 +90,8 @@ def inherited_environment(cell: "Cell", current: Mapping[str, str] = os.environ)
     kept = {
         name: value
         for name, value in current.items()
-        if _is_changed(name, value) or _is_let_in(name, patterns)
+        if (_is_changed(name, value) or _is_let_in(name, patterns))
+        and not _matches(name, cell.settings.withhold)
     }
     return {"HOME": cell.home, **kept, **dict(cell.settings.env or ())}
 
@@ -96,10 +100,7 @@ def minimal_environment(cell: "Cell") -> dict[str, str]:
     """For untrusted code: a fixed few, ``pass_env`` and ``env``."""
     env = {"PATH": _SYSTEM_PATH, "HOME": cell.home, "LANG": "C.UTF-8"}
     if patterns := cell.settings.pass_env:
-        from fnmatch import fnmatchcase
-
-        env |= {
-            name: value for name, value in os.environ.items() if any(fnmatchcase(name, it) for it in patterns)
-        }
+        passed = (name for name in os.environ if _matches(name, patterns))
+        env |= {name: os.environ[name] for name in passed if not _matches(name, cell.settings.withhold)}
     env.update(cell.settings.env or ())
     return env

@@ -60,9 +60,8 @@ class Replica:
         ours.close()
         return cls(theirs)
 
-    def serve(self, env: Mapping[str, str], spec: Spec) -> bytes:
-        """Returns only in a jail of that spec, with the note that came with its invitation."""
-        note = forking.serve(self._socket.fileno(), env)
+    def serve(self, env: Mapping[str, str], spec: Spec) -> None:
+        """Returns only in a jail of that spec."""
+        forking.serve(self._socket.fileno(), env, hooks=True)
         if spec.settings.rootfs:
             load_host_libraries()
-        return note

@@ -120,13 +120,13 @@ def fork(request: bytes, fds: Sequence[int], env: Mapping[str, str]) -> bool:
     return bool(side)
 
 
-def serve(socket: int, env: Mapping[str, str]) -> bytes:
+def serve(socket: int, env: Mapping[str, str], *, hooks: bool) -> bytes:
     """Carry out the parent's requests until it has no more. Returns only in a child, with the request's note.
 
-    The hooks of ``os.register_at_fork`` do not run, so the child must seed ``random`` itself.
+    Without the ``hooks`` of ``os.register_at_fork``, the child must seed ``random`` itself.
     """
     own, encoded = _with_environment(env)
     _settle(own, encoded)
     length = ffi.new("size_t *")
-    note: bytes = ffi.unpack(lib.fork_for_each(socket, own, len(own), length), length[0])
+    note: bytes = ffi.unpack(lib.fork_for_each(socket, own, len(own), hooks, length), length[0])
     return note

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from pytest_jail.errors import JailError
 from pytest_jail.native import channel, linux
 from pytest_jail.native.steps import ANYTHING, Program, Register, Step, call, received
-from pytest_jail.sandbox import host, mounts, privileges
+from pytest_jail.sandbox import host, mounts, network, privileges
 from pytest_jail.sandbox.cgroups.base import Cgroups, Write
 from pytest_jail.sandbox.entry import Entry
 from pytest_jail.sandbox.helper import Keeper, write_steps
@@ -63,6 +63,10 @@ class Plan:
         self.controllers = [name for name in cgroups.fds if name not in unused]
         self._cgroup_fds = list(dict.fromkeys(cgroups.fds[name] for name in self.controllers))
         self._own_network = settings.network != "host"
+        if not self._own_network and (ports := [it for it in settings.withhold or () if it.isdigit()]):
+            raise JailError(
+                f"cannot withhold port {ports[0]}: with network='host' the jail reaches every port"
+            )
         self._init_steps = privileges.init_steps(identity)
         # Before the files are read, so that a change in between makes this plan out of date.
         self._versions = _versions(settings)
@@ -132,6 +136,9 @@ class Plan:
         except OSError:
             return False
 
+    def shows(self, path: str) -> bool:
+        return self._tree.peek(self._tree.resolve(path)) is not None
+
     def take(self, limits: Limits) -> Order:
         """The next jail, which may have been prepared with other limits. A plan in steady use works ahead."""
         while len(self._orders) <= min(self._taken, _MOST_AHEAD):
@@ -172,6 +179,7 @@ class Plan:
         build += self._init_steps
         build.append(call("pidfd_open", 1, 0, give_back=True))
         build.append(call("openat", linux.AT_FDCWD, mounts.OWN, os.O_RDONLY | os.O_DIRECTORY, give_back=True))
+        build += network.tap_steps() if self.spec.tapped and self._own_network else ()
         build += mounts.pivot_steps(read_only=bool(self.spec.layout and self.spec.layout.read_only_root))
         # A frozen process does not die, and a throttled one takes its time.
         stop = self._write_steps(self.cgroups.freezer_write(False)) if "freezer" in self.controllers else []

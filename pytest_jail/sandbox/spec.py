@@ -42,6 +42,8 @@ class Spec(NamedTuple):
     sharers: int = 1
     #: The jail will be paused or have its limits changed, so it needs every cgroup controller.
     adjustable: bool = False
+    #: Note the connections that the jail's loopback refuses: see network.py.
+    tapped: bool = False
     #: A delegated cgroup to create jails under, in place of the caller's own.
     cgroup: str | None = None
     layout: Layout | None = None

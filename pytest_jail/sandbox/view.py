@@ -113,7 +113,8 @@ class View:
             self._plan_same_path(path, 1, Kind.FRESH)
         for path in spec.writable:
             self._plan_same_path(path, 2, Kind.LAYERED)
-        for path in map(os.path.realpath, spec.hidden):
+        withheld = (it for it in spec.settings.withhold or () if it.startswith("/"))
+        for path in map(os.path.realpath, (*spec.hidden, *withheld)):
             self._pending.append((path, -1, partial(self._hide, path, Kind.EMPTY)))
         home = os.path.realpath(self.home)
         self._pending.append((home, -1, partial(self._hide, home, Kind.LAYERED)))

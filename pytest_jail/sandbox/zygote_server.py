@@ -19,7 +19,7 @@ def serve(entry: str, own_paths: int) -> NoReturn:
     os.chdir("/")
     gc.freeze()
     try:
-        env, foreign = marshal.loads(forking.serve(0, {}))
+        env, foreign = marshal.loads(forking.serve(0, {}, hooks=False))
         os.environ.update(env)
         if foreign:
             load_host_libraries()

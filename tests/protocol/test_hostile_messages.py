@@ -10,7 +10,7 @@ import msgpack
 import pytest
 from support.differential import run, write
 
-from pytest_jail.plugin import channel, checks, standins
+from pytest_jail.plugin import channel, checks, shapes, standins
 from pytest_jail.plugin.channel import Decoder, Garbled, encode
 from pytest_jail.plugin.streams import LiveText
 
@@ -163,7 +163,7 @@ def test_a_damaged_warning_is_refused_or_safe_to_show():
 def test_live_output_keeps_only_colours_wherever_it_is_cut(capsysbinary):
     data = f"\x1b[1;31mred\x1b[0m\x1b[8m{ESCAPE}é\r\n".encode() + b"\xff"
     for cut in range(1, len(data)):
-        live = LiveText("stdout", checks.COLOUR)
+        live = LiveText("stdout", shapes.COLOUR)
         for piece in (data[:cut], data[cut:], b""):
             live.write(piece)
         spelled = r"\x1b[8m\x1b]0;title\x07\x1b[2J\x9b1m"

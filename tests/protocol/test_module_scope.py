@@ -38,7 +38,7 @@ SHARED = """
 
 
 def test_sharing_limits_and_a_fresh_jail_after_a_kill(project):
-    result = run(write(project, test_it=SHARED))
+    result = run(write(project, test_it=SHARED), "--jail-usage=1")
     assert {name: word for name, word in result.outcomes().items() if word != "passed"} == {
         "test_skipped": "skipped",
         "test_killed": "failed",

@@ -43,8 +43,8 @@ def test_hints_name_the_fix_and_the_fix_works(project, tmp_path):
     env = {"DATABASE_URL": "secret value", "PYTEST_PATIENCE": "0.1"}
     result = run(project, "--jail", env=env)
     assert 'pass_env=["DATABASE_URL"]' in result.report("test_variable")["longrepr"]
-    assert f'mounts=["{outside}:{outside}"]' in result.report("test_path")["longrepr"]
-    assert 'network="host", or scope="module"' in result.report("test_server")["longrepr"]
+    assert differential.steady(f'mounts=["{outside}"]') in result.report("test_path")["longrepr"]
+    assert 'network="host"' in result.report("test_server")["longrepr"]
     assert 'scope="module"' in result.report("test_thread")["longrepr"]
     polling = (
         SERVER.partition("    def test_server")[0]

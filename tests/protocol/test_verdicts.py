@@ -41,7 +41,7 @@ EXPECTED = {
 def test_every_verdict(case, tmp_path):
     project = case("limits")
     (tmp_path / "temporary").mkdir()
-    result = run(project, env={"TMPDIR": str(tmp_path / "temporary")})
+    result = run(project, "--jail-usage=1", env={"TMPDIR": str(tmp_path / "temporary")})
     verdicts = result.verdicts()
     found = {name: (word, verdicts[name]) for name, word in result.outcomes().items()}
     for name in ("test_loops", "test_burns"):

@@ -46,7 +46,7 @@ def test_remote_workers_jail_their_tests(project, remote):
         import os, pytest
         def test_inside(tmp_path):
             assert os.uname().nodename.startswith("jail-")
-            assert "REMOTE_SECRET" not in os.environ
+            assert "REMOTE_SECRET" not in list(os.environ)
         @pytest.mark.jail(memory="128m")
         def test_big(): b"x" * (400 << 20)
         def test_next(): pass
@@ -94,7 +94,7 @@ def test_variables_that_the_controllers_conftest_set_go_in(project):
         test_it="""
         import os, pytest
         @pytest.mark.jail
-        def test_it(): assert (os.environ.get("FROM_CONFTEST"), os.environ.get("A_SECRET")) == ("1", None)
+        def test_it(): assert os.environ["FROM_CONFTEST"] == "1" and "A_SECRET" not in list(os.environ)
         """,
     )
     assert project.run("-n1", env={"A_SECRET": "1"}).results() == {"test_it": ("passed", "ok")}

@@ -47,7 +47,7 @@ def test_collection_and_fixtures_are_inside_and_each_worker_has_one_jail(project
         """,
     )
     caller.own(project.path)
-    done = project.run(WORKER, "-n2", env={"A_SECRET": "1"}, runner=caller.run)
+    done = project.run(WORKER, "-n2", "--jail-withhold=A_SECRET", env={"A_SECRET": "1"}, runner=caller.run)
     done.has("*= 6 passed in *", "DISCARDED worker gw1 - *: at_import")
     assert len({line for line in done.output.splitlines() if line.startswith("worker in jail-")}) == 2
     assert not (project.path / "at_import").exists()

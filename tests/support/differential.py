@@ -26,6 +26,7 @@ _VARYING = [
     (r"(?m)^(=|-|_|!){3,} (.*) \1{3,}$", r"\1\1\1 \2"),
     (r"(?m)^jail: .*\n", ""),
     (r"(?ms)^=== jail.*?(?=^=== |^--- |^!!! |^\d+ (passed|failed))", ""),
+    (r"(?ms)^\S*= jail summary.*?^verdicts: [^\n]*\n", ""),
 ]
 
 
@@ -37,6 +38,8 @@ class Run(NamedTuple):
     junit: list
     #: For each test that was jailed, what its last attempt left on its report.
     jails: dict
+    #: With the header and the summary of the jails, and all that varies.
+    whole_output: str
 
     def report(self, name, when="call"):
         [found] = [it for it in self.reports if it["nodeid"].endswith(f"::{name}") and it["when"] == when]
@@ -94,12 +97,18 @@ def run(folder, *arguments, plugins=(), env=(), stdin=b"", python=(sys.executabl
         stderr=subprocess.STDOUT,
         timeout=900,
     )
-    output = _steady(done.stdout.decode(errors="backslashreplace"))
+    output = steady(whole := done.stdout.decode(errors="backslashreplace"))
     if not record.exists() or "INTERNALERROR" in output:
         pytest.fail(output[-1500:], pytrace=False)
     recorded = json.loads(record.read_text())
     return Run(
-        done.returncode, output, recorded["reports"], recorded["warnings"], _junit(junit), recorded["jails"]
+        done.returncode,
+        output,
+        recorded["reports"],
+        recorded["warnings"],
+        _junit(junit),
+        recorded["jails"],
+        whole,
     )
 
 
@@ -114,20 +123,20 @@ def compare(folder, *arguments, modes=("--jail", "--mark-alternate"), output=Tru
         assert jailed.jails, jailed.output
         for part, key in (("reports", lambda it: it["nodeid"]), ("warnings", str), ("junit", str)):
             expected, found = (in_order(getattr(it, part), key=key) for it in (plain, jailed))
-            _assert_same(*(pprint.pformat(it, width=150) for it in (expected, found)), f"{mode}: {part}")
+            assert_same(*(pprint.pformat(it, width=150) for it in (expected, found)), f"{mode}: {part}")
         assert jailed.exit_code == plain.exit_code, mode
         if output and "-n" not in arguments:
-            _assert_same(plain.output, jailed.output, f"{mode}: output")
+            assert_same(plain.output, jailed.output, f"{mode}: output")
     return plain
 
 
-def _assert_same(plain, jailed, what):
+def assert_same(plain, jailed, what):
     lines = difflib.unified_diff(plain.splitlines(), jailed.splitlines(), "plain", what, n=2, lineterm="")
     if plain != jailed:
         pytest.fail("\n".join(itertools.islice(lines, 30)), pytrace=False)
 
 
-def _steady(text):
+def steady(text):
     for pattern, replacement in _VARYING:
         text = re.sub(pattern, replacement, text)
     return text
@@ -143,9 +152,9 @@ def _element(element):
     if element.get("name", "").startswith(("jail.", "hypothesis-statistics")):
         return None
     children = list(filter(None, map(_element, element)))
-    attributes = {name: _steady(value) for name, value in sorted(element.items()) if name != "time"}
+    attributes = {name: steady(value) for name, value in sorted(element.items()) if name != "time"}
     is_empty = element.tag == "properties" and not children
-    return None if is_empty else [element.tag, attributes, _steady(element.text or ""), children]
+    return None if is_empty else [element.tag, attributes, steady(element.text or ""), children]
 
 
 # The plugin
@@ -186,11 +195,11 @@ class Recorder:
                 "when": report.when,
                 "outcome": report.outcome,
                 "wasxfail": getattr(report, "wasxfail", None),
-                "longrepr": _steady(report.longreprtext),
-                "sections": [[title, _steady(text)] for title, text in report.sections],
+                "longrepr": steady(report.longreprtext),
+                "sections": [[title, steady(text)] for title, text in report.sections],
                 "keywords": sorted(set(report.keywords) - {"jail"}),
                 "properties": [
-                    [name, _steady(str(it))] for name, it in report.user_properties if name[:5] != "jail."
+                    [name, steady(str(it))] for name, it in report.user_properties if name[:5] != "jail."
                 ],
                 "custom": getattr(report, "custom", None),
             }
@@ -199,7 +208,7 @@ class Recorder:
     def pytest_warning_recorded(self, warning_message, nodeid):
         it = warning_message
         self.data["warnings"].append(
-            [nodeid, it.category.__name__, _steady(str(it.message)), it.filename, it.lineno]
+            [nodeid, it.category.__name__, steady(str(it.message)), it.filename, it.lineno]
         )
 
     def pytest_unconfigure(self):

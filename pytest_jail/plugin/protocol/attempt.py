@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
@@ -10,12 +11,16 @@ import pytest
 from pytest_jail.errors import JailError
 from pytest_jail.plugin import internals, record
 from pytest_jail.plugin.channel import Garbled
+from pytest_jail.plugin.compat import generators
+from pytest_jail.plugin.compat.known import Route
 from pytest_jail.plugin.internals import Methods
-from pytest_jail.plugin.protocol import hints, sharing
+from pytest_jail.plugin.losses.notes import THREADS_HINT
+from pytest_jail.plugin.protocol import sharing
 from pytest_jail.plugin.protocol.inside import Inside
 from pytest_jail.plugin.protocol.run import Run
 from pytest_jail.plugin.protocol.tenant import Tenant
 from pytest_jail.plugin.protocol.transcript import Phase, Transcript, explain
+from pytest_jail.plugin.protocol.understudy import CALL
 from pytest_jail.plugin.selection import settings_for
 from pytest_jail.settings import Settings
 from pytest_jail.verdicts import Outcome, Verdict
@@ -28,7 +33,7 @@ When = Literal["setup", "call", "teardown"]
 
 
 class Failure(NamedTuple):
-    """A phase that fails by the jail's verdict, whatever the test itself said."""
+    """A phase that fails by the jail's verdict or rules, whatever the test itself said."""
 
     error: Exception
     text: str
@@ -61,8 +66,10 @@ class Attempt:
         #: The phase whose report gets the outcome.
         self._carrier: str | None = None
         self._out_of_memory_in_call = False
+        #: For the report that gets the outcome.
+        self._findings: dict[str, object] = {}
 
-    def enter(self) -> None:
+    def enter(self, why_direct: Callable[[], str]) -> None:
         """Set up the wide fixtures and fork. Returns twice, and ``inside`` tells which side this is."""
         run, item, settings = self._run, self.item, self._settings
         for fixture in internals.wide_fixtures(item, sharing.outside_scopes(settings)):
@@ -80,6 +87,7 @@ class Attempt:
         if any(settings_for(other) != settings for other in later):
             spec = spec._replace(adjustable=True)
         self.tenant = tenant = Tenant(run, spec, item)
+        tenant.reason = why_direct()
         self.stays = bool(later) and self._next_can_join()
         self._announce(tenant)
         run.timers.stop()
@@ -101,14 +109,17 @@ class Attempt:
         self.transcript = Transcript(run, tenant, item, self._settings)
         tenant.begin(
             [
-                tenant.command,
+                CALL if tenant.route is Route.IN_CALL else "run",
                 run.position(item),
                 run.position(self._nextitem),
                 self.stays,
                 item.session.testsfailed,
                 item.location,
+                {} if tenant.route is Route.DIRECT else run.seeds,
             ]
         )
+        if tenant.route is not Route.DIRECT:
+            run.seeds = generators.move_on()
 
     def _next_can_join(self) -> bool:
         return self._run.position(self._nextitem) is not None and sharing.can_join(self.item, self._nextitem)
@@ -166,7 +177,7 @@ class Attempt:
         self, transcript: Transcript, tenant: Tenant, completed: bool, fault: Exception | None = None
     ) -> None:
         self.stays = self.stays and completed and transcript.stop is None
-        self.outcome = outcome = tenant.finish(completed, not self.stays, transcript.no_space, fault)
+        self.outcome = outcome = tenant.finish(completed, not self.stays, transcript.notes.no_space, fault)
         self.stays = self.stays and not outcome.verdict.fatal
         self._carrier = when = self._choose_carrier(transcript, outcome)
         phase = transcript.phases.get(when)
@@ -177,10 +188,37 @@ class Attempt:
             self._fail(when, outcome, phase)
         elif phase and phase.report.failed and outcome.message:
             explain(phase.report, [outcome.message])
+        if not outcome.verdict.fatal:
+            self._apply_rules(transcript, tenant)
+        if self._settings.scope == "module":
+            tenant.cell.refused_ports()  # or else they would count against the next test
+            self._findings = {"route": "in its module's jail", **transcript.notes.findings()}
+        else:
+            self._findings = {
+                "route": str(tenant.route),
+                "reason": tenant.reason,
+                **transcript.notes.findings(),
+            }
         if not outcome.verdict.fatal and not any(it.report.failed for it in transcript.phases.values()):
             self._run.timers.start()
         if self._run.config.hook.pytest_jail_finished.get_hookimpls():
             self.item.ihook.pytest_jail_finished(nodeid=self.item.nodeid, item=self.item, outcome=outcome)
+
+    def _apply_rules(self, transcript: Transcript, tenant: Tenant) -> None:
+        """Make the test an error if its jail has changed its result, or has kept a plugin's data."""
+        reports = [phase.report for phase in transcript.phases.values()]
+        if reports and not self.failures and not any(it.failed for it in reports):
+            report = next((it for it in reports if it.skipped), reports[-2:][0])
+            xfail_reason = getattr(report, "wasxfail", None)
+            if text := transcript.notes.objection(report.outcome, report.longrepr, xfail_reason):
+                self.failures[str(report.when)] = Failure(JailError(text), text)
+        try:
+            self._run.view.plugin_files.copy_out(tenant.cell, self.item)
+            record.check_update(self.item, tenant.cell)
+        except JailError as error:
+            transcript.troubles.append(str(error))
+        if text := "\n".join(dict.fromkeys(transcript.troubles)):
+            self.failures.setdefault("teardown", Failure(JailError(text), text))
 
     def _choose_carrier(self, transcript: Transcript, outcome: Outcome) -> str:
         """The phase that the verdict belongs to."""
@@ -201,8 +239,8 @@ class Attempt:
         lines = [text + newline + details]
         if phase and phase.report.failed:
             lines += ["", str(phase.report.longrepr)]
-        if outcome.verdict is Verdict.TIMEOUT:
-            lines += hints.hints(text, (), self._settings, self._run.has_fixture_threads())
+        if outcome.verdict is Verdict.TIMEOUT and self._run.has_fixture_threads():
+            lines.append(THREADS_HINT)
         self.failures[when] = Failure(error, "\n".join(lines))
 
     def refuse(self, error: JailError) -> None:
@@ -244,7 +282,7 @@ class Attempt:
             run.call(name, _giving(report, roles.echoes), arguments, True)
             if from_jail:
                 vars(report).update(own)
-        if failure and self.outcome and self.outcome.verdict is Verdict.BROKEN:
+        if failure and isinstance(failure.error, JailError):
             # pytest counts a failure as an error only outside the call.
             report.outcome, report.when = "failed", "teardown" if call.when == "teardown" else "setup"
             vars(report).pop("wasxfail", None)
@@ -252,7 +290,12 @@ class Attempt:
             report = run.call(name, _giving(report, roles.outside_only), arguments, True)
         if call.when == self._carrier and self.outcome:
             self._carrier = None
-            record.attach(self.item, report, self.outcome, self.tenant.cell if self.tenant else None)
+            cell = self.tenant.cell if self.tenant else None
+            record.attach(self.item, report, self.outcome, cell, self._findings)
+        if call.when == "teardown":
+            is_whole = self.phase("teardown") is not None and not self.failures
+            for adapter in run.adapters:
+                adapter.end_test(self.item, is_whole)
         return report
 
     def _failed(self, call: pytest.CallInfo[None], failure: Failure) -> pytest.TestReport:

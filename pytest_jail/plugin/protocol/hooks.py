@@ -17,6 +17,7 @@ import pytest
 from pytest_jail.errors import JailError
 from pytest_jail.plugin import internals
 from pytest_jail.plugin.internals import Methods
+from pytest_jail.plugin.losses.readers import LAST_HOOKS
 from pytest_jail.plugin.protocol import sharing
 from pytest_jail.plugin.protocol.attempt import Attempt
 from pytest_jail.plugin.protocol.inside import BegunSetup, clock
@@ -75,6 +76,9 @@ class JailedTests:
         """Not before collection has ended, since its errors would show this plugin's frames."""
         if not self._has_taken_over:
             self._run.call, self._has_taken_over = internals.hook_caller(session.config), True
+            # Under xdist, plain pytest's summary does not see what the workers' tests did either.
+            is_worker = hasattr(session.config, "workerinput")
+            self._run.readers.add_plugins(session, ["pytest_sessionfinish"] if is_worker else LAST_HOOKS)
             internals.intercept_hooks(session.config, self._route)
         jailed = [item for item in session.items if settings_for(item) is not None]
         self._run.view.add_tests({item.path for item in jailed})
@@ -88,11 +92,14 @@ class JailedTests:
             _refuse_to_run()
         type(item).runtest(item)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_sessionfinish(self) -> None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
         self._end_attempt()
         self._end_module()
         self._nursery.close()
+        for adapter in self._run.adapters:
+            adapter.end_session(session)
+        return (yield)
 
     def _end_attempt(self) -> None:
         attempt, self._attempt = self._attempt, None
@@ -110,7 +117,7 @@ class JailedTests:
 
     def _protocol(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
         self._nextitem = arguments["nextitem"]
-        self._run.warning_filters = list(warnings.filters)
+        self._run.warning_filters[:] = warnings.filters
         self._run.timers.timeout = None
         self._nursery.before(arguments["item"])
         try:
@@ -129,14 +136,18 @@ class JailedTests:
         self._nursery.close()
         if request.fixturename in _TEMPORARY_PATHS:
             run.view.make_base_temp()
-        threads = threading.enumerate()
+        threads, fixture = threading.enumerate(), arguments["fixturedef"]
+        earlier = len(internals.finalizers(fixture))
         try:
             with run.files.opening(), run.view.temporary_files():
-                return run.call(name, methods, arguments, first)
+                value = run.call(name, methods, arguments, first)
+            run.readers.add_fixture(fixture, request, internals.finalizers(fixture)[earlier:])
+            return value
         finally:
             run.fixture_threads += [thread for thread in threading.enumerate() if thread not in threads]
 
     def _after_fixture(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        self._run.readers.remove_fixture(arguments["fixturedef"])
         self._nursery.close()
         return self._run.call(name, methods, arguments, first)
 
@@ -215,7 +226,7 @@ class JailedTests:
         assert attempt is not None
         if attempt.tenant is None:
             try:
-                attempt.enter()
+                attempt.enter(self._nursery.why_direct)
             except JailError as error:
                 attempt.refuse(error)
             if attempt.inside:

@@ -6,14 +6,14 @@ import sys
 import tempfile
 from typing import Any
 
-from pytest_jail.plugin.protocol.timers import SpareWatchdog, Timers
+from pytest_jail.plugin.compat.timers import SpareWatchdog, Timers
 
 #: A jailed test has up to this many more frames below it than a plain one.
 _EXTRA_FRAMES = 30
 
 
 class Inherited:
-    """Make it just before the fork, and call one of its methods on each side."""
+    """Make it just before the fork, and call ``restore_inside`` in the child."""
 
     def __init__(self, timers: Timers) -> None:
         self._has_lost_watchdog = timers.may_leave_a_watchdog()
@@ -22,19 +22,18 @@ class Inherited:
         self._policy: Any = getattr(sys.modules.get("asyncio.events"), "_event_loop_policy", None)
         self._loops = getattr(self._policy, "_local", None)
 
-    def restore_inside(self) -> None:
+    def undo_fork_hooks(self) -> None:
         random.setstate(self._random)
         if self._loops is not None:
             self._policy._local = self._loops
+
+    def restore_inside(self) -> None:
+        self.undo_fork_hooks()
         if tempfile.tempdir not in (None, "/tmp") and not os.access(tempfile.gettempdir(), os.W_OK):
             tempfile.tempdir = None
         if self._has_lost_watchdog:
             SpareWatchdog().install()
         _keep_room_to_recurse()
-
-    def move_on_outside(self) -> None:
-        """Give the next test, or the next attempt at this one, other random numbers."""
-        random.seed(random.getrandbits(128))
 
 
 def _keep_room_to_recurse() -> None:

@@ -17,13 +17,20 @@ import pytest
 
 from pytest_jail import errors
 from pytest_jail.plugin import internals, relays, standins
-from pytest_jail.plugin.checks import is_plain, may_cross
-from pytest_jail.plugin.coverage_data import CoverageSender
+from pytest_jail.plugin.checks import may_cross
+from pytest_jail.plugin.compat import generators
+from pytest_jail.plugin.compat.coverage import CoverageSender
 from pytest_jail.plugin.internals import Methods
-from pytest_jail.plugin.protocol import console, hints
+from pytest_jail.plugin.losses.probe import Probe
+from pytest_jail.plugin.losses.records import Records
+from pytest_jail.plugin.protocol import console
+from pytest_jail.plugin.protocol.garbage import Garbage
 from pytest_jail.plugin.protocol.link import Link
 from pytest_jail.plugin.protocol.run import Run
+from pytest_jail.plugin.selection import settings_for
+from pytest_jail.plugin.shapes import is_plain
 from pytest_jail.plugin.streams import Streams
+from pytest_jail.settings import Settings
 
 __tracebackhide__ = True
 
@@ -60,7 +67,7 @@ class Inside:
         run.handlers = {
             "pytest_runtest_protocol": self._protocol,
             "pytest_runtest_setup": self._without_outsiders,
-            "pytest_runtest_call": self._without_outsiders,
+            "pytest_runtest_call": self._call_test,
             "pytest_runtest_teardown": self._without_outsiders,
             "pytest_runtest_makereport": self._make_report,
             "pytest_exception_interact": self._interact,
@@ -78,9 +85,18 @@ class Inside:
         if self._junit:
             self._earlier_properties, self._junit.global_properties = self._junit.global_properties, []
         self._coverage = CoverageSender.start(lambda data: link.send("coverage", data))
+        self._garbage = Garbage(config, run.warning_filters)
+        self._records = Records(run.readers.current)
+        self._probe = Probe(config)
+        run.adapters.start()
+
+    def arrive(self) -> None:
+        """This process is now the jail's own, and has its variables."""
+        self._probe.watch_variables(self._run.withheld)
 
     def begin(self, item: pytest.Item) -> None:
         """Take over a test whose setup began outside."""
+        self.arrive()
         self._begin(item)
         self._run.timers.start()
 
@@ -90,6 +106,8 @@ class Inside:
         self._keywords = len(item.keywords)
         self._marks = len(item.own_markers)
         self._sections = len(internals.sections(item))
+        self._probe.reset()
+        self._records.open(item, "setup")
         relays.divert_warnings(self._config, self._warn)
 
     def serve(self, setup: BegunSetup | None, nextitem: pytest.Item | None, stays: bool) -> NoReturn:
@@ -122,8 +140,15 @@ class Inside:
         item.ihook.pytest_runtest_protocol(item=item, nextitem=self._nextitem)
 
     def _take_orders(
-        self, position: int, following: int | None, stays: bool, failed: int, location: Sequence[object]
+        self,
+        position: int,
+        following: int | None,
+        stays: bool,
+        failed: int,
+        location: Sequence[object],
+        seeds: dict[str, bytes],
     ) -> pytest.Item:
+        generators.reseed(seeds)
         items = self._session.items
         self._nextitem, self._stays = None if following is None else items[following], stays
         self._session.testsfailed = failed
@@ -171,10 +196,33 @@ class Inside:
         item, nextitem = self._item, self._nextitem
         if call:
             self._send_phase(call)
-        internals.tear_down_towards(self._session, nextitem if self._stays else None)
-        self._send_phase(internals.run_phase(item, "teardown", nextitem=nextitem))
-        if self._stays:
-            internals.end_request(item)
+        watching = functools.partial(self._records.watching, item, "teardown")
+        internals.tear_down_towards(self._session, nextitem if self._stays else None, watching)
+        report = internals.run_phase(item, "teardown", nextitem=nextitem)
+        internals.end_request(item)
+        if not self._stays and self._link.is_mine() and self._garbage.collect():
+            self._fail_for_garbage(report)
+        self._note_lost_records()
+        self._send_phase(report)
+
+    def _fail_for_garbage(self, report: pytest.TestReport) -> None:
+        call = pytest.CallInfo.from_call(self._garbage.complain, "teardown")
+        if call.excinfo and not report.failed:
+            self._call = call
+            report.outcome = "failed"
+            report.longrepr = pytest.TestReport.from_item_and_call(self._item, call).longrepr
+
+    def _note_lost_records(self) -> None:
+        changed, failures = self._records.take(), {}
+        if not self._stays and self._records.has_checks():
+            self._settle(last=True)
+            self._coverage, settings = None, settings_for(self._item) or Settings()
+            reaches_host = settings.network == "host" or any(it.writable for it in settings.mounts or ())
+            with self._run.casting.muted():
+                failures = self._records.try_checks(self._run.files.descriptors(), reaches_host)
+        if changed or failures:
+            lost = [[it, changed.get(it, []), failures.get(it)] for it in {*changed, *failures}]
+            self._link.send("notes", {"lost": lost})
 
     def _send_phase(self, report: pytest.TestReport) -> None:
         item, session, call = self._item, self._session, self._call
@@ -184,8 +232,8 @@ class Inside:
         extras: dict[str, object] = {}
         if call.excinfo:
             extras["exception"] = standins.describe_exception(call.excinfo.value)
-            if report.failed:
-                extras["missing"] = hints.missing_paths(call.excinfo.value)
+        if carried := self._run.adapters.take(item, report):
+            extras["carried"] = carried
         if hasattr(report.longrepr, "toterminal"):
             extras["drawn"] = True
         if added := internals.sections(item)[self._sections :]:
@@ -227,6 +275,10 @@ class Inside:
     def _without_outsiders(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
         return self._run.call(name, self._run.casting.roles(methods).inside, arguments, first)
 
+    def _call_test(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        self._records.open(self._item, "call")
+        return self._without_outsiders(name, methods, arguments, first)
+
     def _make_report(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
         call = self._call = arguments["call"]
         if not self._link.is_mine():
@@ -236,6 +288,11 @@ class Inside:
             call.start, call.duration = call.start - self._head_start, call.duration + self._head_start
             self._head_start = 0.0
         internals.drop_own_frames(call)
+        self._records.close()
+        # Before the report is made, since pytest looks for files to make it.
+        error = internals.exception_of(arguments["item"], call)
+        if notes := self._probe.take(error, whole=error is not None):
+            self._link.send("notes", notes)
         return self._without_outsiders(name, methods, arguments, first)
 
     def _interact(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:

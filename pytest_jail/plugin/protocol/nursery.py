@@ -9,23 +9,21 @@ make a difference. Anything else ends it, and the test is forked from pytest its
 """
 
 import _socket
+import gc
 import os
-import random
-import threading
 from collections import deque
 from contextlib import closing
 from typing import NoReturn
 
-import pluggy
 import pytest
 
 from pytest_jail.errors import JailError
 from pytest_jail.plugin import internals
-from pytest_jail.plugin.protocol import sharing, understudy
+from pytest_jail.plugin.compat.known import ATTEMPT_COUNTERS, Route, package_of
+from pytest_jail.plugin.protocol import routes, sharing, understudy
 from pytest_jail.plugin.protocol.inherited import Inherited
 from pytest_jail.plugin.protocol.inside import Inside
 from pytest_jail.plugin.protocol.link import Link
-from pytest_jail.plugin.protocol.roles import package_of
 from pytest_jail.plugin.protocol.run import Run
 from pytest_jail.plugin.protocol.tenant import Tenant, flush_terminal, working_directory
 from pytest_jail.plugin.protocol.understudy import Understudy
@@ -39,31 +37,10 @@ __tracebackhide__ = True
 _SHORTEST_STRETCH = 4
 _SHORTEST_BARE_STRETCH = 12
 _AHEAD = 2
-_EXCLUDING_OPTIONS = ("usepdb", "trace", "setupshow", "setuponly", "reruns")
-#: The hooks that pytest calls outside between one test's fork and the next.
-_PER_TEST_HOOKS = (
-    *("pytest_runtestloop", "pytest_runtest_protocol", "pytest_runtest_logstart", "pytest_runtest_setup"),
-    *("pytest_runtest_makereport", "pytest_runtest_logreport", "pytest_report_teststatus"),
-    *("pytest_exception_interact", "pytest_runtest_teardown", "pytest_runtest_logfinish"),
-    *("pytest_warning_recorded", "pytest_report_from_serializable", "pytest_report_to_serializable"),
-    *("pytest_jail_started", "pytest_jail_finished"),
-)
-#: In those hooks, these packages keep nothing that a later test can see.
-_STATELESS = {
-    *("_pytest", "pytest_jail", "xdist", "__channelexec__", "_hypothesis_pytestplugin", "anyio"),
-    *("pytest_asyncio", "pytest_cov", "pytest_forked", "pytest_html", "pytest_randomly", "pytest_subtests"),
-    *("pytest_rerunfailures", "pytest_timeout"),
-}
+_IN_A_STRETCH = f"forking ahead begins after the first of {_SHORTEST_STRETCH + 1} tests that are alike"
+_NOT_BARE = "they or their neighbours have marks, decorators or function fixtures"
 #: Collectors whose ``setup`` and ``teardown`` do nothing.
 _PLAIN_COLLECTORS = frozenset(("Session", "Dir", "Module", "Class", "UnitTestCase", "DoctestModule"))
-
-
-def _is_stateless(method: pluggy.HookImpl) -> bool:
-    """Any other plugin or conftest file can say so of itself."""
-    return (
-        package_of(method.function) in _STATELESS
-        or getattr(method.plugin, "pytest_jail_stateless", False) is True
-    )
 
 
 def _is_decided_outside(item: pytest.Item) -> bool:
@@ -98,7 +75,7 @@ class Nursery:
         self._model: pytest.Item | None = None
         self._server: ForkServer | None = None
         self._spares: deque[Tenant] = deque()
-        self._may_use_understudy = False
+        self._allowed = routes.Choice(Route.IN_CALL)
         #: If the copy waits in a call hook: the folder whose conftest files that hook has.
         self._understudy_folder: str | None = None
         self._expected: pytest.Item | None = None
@@ -129,8 +106,10 @@ class Nursery:
             return
         if self._server and self._understudy_folder != _folder(item) and self._wants_understudy(item):
             self.follow(self._model)
-        if self._server is None and self._is_worthwhile(item) and self._is_sound(item.config):
-            self._start(item)
+        if self._server is None:
+            self._allowed = routes.fastest(self._run)
+            if self._allowed.route > Route.DIRECT and self._is_worthwhile(item):
+                self._start(item)
         self._serving = item if self._server else None
 
     def take(self, item: pytest.Item) -> Tenant | None:
@@ -138,9 +117,7 @@ class Nursery:
         if self._serving is not item or self._run.view.spec(self._spec.settings) is not self._spec:
             return None
         self._serving = None
-        if hasattr(item, "execution_count"):  # pytest-rerunfailures counts attempts where the test can see
-            return None
-        if _is_decided_outside(item):
+        if any(hasattr(item, name) for name in ATTEMPT_COUNTERS) or _is_decided_outside(item):
             return None
         try:
             if not self._spares:
@@ -151,8 +128,14 @@ class Nursery:
             return None
         tenant = self._spares.popleft()
         if self._understudy_folder == _folder(item) and understudy.is_bare(item):
-            tenant.command = understudy.CALL
+            tenant.route = Route.IN_CALL
+        else:
+            tenant.route, tenant.reason = Route.AHEAD, self._allowed.reason or _NOT_BARE
         return tenant
+
+    def why_direct(self) -> str:
+        allowed = routes.fastest(self._run) if self._model is None else self._allowed
+        return allowed.reason if allowed.route is Route.DIRECT else _IN_A_STRETCH
 
     def needs_nothing_outside(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         """Whether the setup and teardown hooks would only undo each other outside, amid the test's siblings.
@@ -191,7 +174,7 @@ class Nursery:
 
     def _wants_understudy(self, item: pytest.Item) -> bool:
         """Whether enough bare tests follow to pay for a new copy."""
-        if not self._may_use_understudy:
+        if self._allowed.route < Route.IN_CALL:
             return False
         first = self._run.position(item) or 0
         stretch = item.session.items[first : first + _SHORTEST_BARE_STRETCH]
@@ -199,20 +182,11 @@ class Nursery:
             _folder(it) == _folder(item) and understudy.is_bare(it) for it in stretch
         )
 
-    def _is_sound(self, config: pytest.Config) -> bool:
-        if threading.active_count() > 1 or self._run.files.descriptors():
-            return False
-        if any(config.getoption(name, False) for name in _EXCLUDING_OPTIONS):
-            return False
-        hooks = (getattr(config.hook, name) for name in _PER_TEST_HOOKS)
-        return all(_is_stateless(it) for hook in hooks for it in hook.get_hookimpls())
-
     def _start(self, item: pytest.Item) -> None:
         run, settings = self._run, settings_for(item)
         assert settings is not None
         flush_terminal()
-        self._may_use_understudy = understudy.is_allowed(run)
-        has_understudy = self._may_use_understudy and understudy.is_bare(item)
+        has_understudy = self._allowed.route is Route.IN_CALL and understudy.is_bare(item)
         self._understudy_folder = _folder(item) if has_understudy else None
         self._spec, self._cwd = run.view.spec(settings), working_directory()
         # The forks know these descriptors by number. Each is given pipes and a channel of its own there.
@@ -226,21 +200,26 @@ class Nursery:
             if isinstance(server, Replica):
                 try:
                     inherited.restore_inside()
-                    self._serve(server, item, streams, Link(inner, streams.write_ends, True))
+                    self._serve(server, item, streams, Link(inner, streams.write_ends, True), inherited)
                 finally:
                     os._exit(1)
             self._server, self._channel = server, inner.fileno()
             self._pipes = {target: streams.write_ends.index(end) for target, end in streams.fds.items()}
 
-    def _serve(self, replica: Replica, item: pytest.Item, streams: Streams, link: Link) -> NoReturn:
-        def fork() -> None:
-            seed = replica.serve(self._run.last_environment, self._spec)
-            link.adopt()
-            random.seed(int.from_bytes(seed, "little"))
+    def _serve(
+        self, replica: Replica, item: pytest.Item, streams: Streams, link: Link, inherited: Inherited
+    ) -> NoReturn:
+        inside = (Understudy if self._understudy_folder else Inside)(self._run, link, streams, item)
 
-        if self._understudy_folder:
-            Understudy(self._run, link, streams, item).serve_from_call(item, fork)
-        inside = Inside(self._run, link, streams, item)
+        def fork() -> None:
+            gc.freeze()
+            replica.serve(self._run.last_environment, self._spec)
+            link.adopt()
+            inherited.undo_fork_hooks()
+            inside.arrive()
+
+        if isinstance(inside, Understudy):
+            inside.serve_from_call(item, fork)
         inside.rehearse()
         fork()
         inside.serve(None, None, True)
@@ -249,7 +228,7 @@ class Nursery:
         assert self._server
         tenant = Tenant(self._run, self._spec)
         try:
-            tenant.invite(self._server, self._cwd, self._pipes, self._channel, random.randbytes(16))
+            tenant.invite(self._server, self._cwd, self._pipes, self._channel)
         except BaseException:
             tenant.close()
             raise

@@ -16,12 +16,11 @@ import pluggy
 import pytest
 
 from pytest_jail.plugin import internals
+from pytest_jail.plugin.compat import known
 from pytest_jail.plugin.internals import Methods
 
 __tracebackhide__ = True
 
-#: These steer the run, and have no business in a jail.
-_OUTSIDE_ONLY = {"pytest_jail", "pytest_rerunfailures"}
 _IGNORED = (Exception, pytest.fail.Exception, pytest.skip.Exception)
 
 
@@ -46,9 +45,10 @@ class Casting:
     def roles(self, methods: Methods) -> Roles:
         key = tuple(methods)
         if key not in self._known:
-            builtin = [method for method in methods if package_of(method.function) == "_pytest"]
-            only = [method for method in methods if package_of(method.function) in _OUTSIDE_ONLY]
-            outside = [it if it in builtin or it in only else self._echo(it) for it in methods]
+            builtin = [method for method in methods if known.package_of(method.function) == "_pytest"]
+            only = [method for method in methods if _side(method) == "outside"]
+            both = (method for method in methods if _side(method) != "inside")
+            outside = [it if it in builtin or it in only else self._echo(it) for it in both]
             echoes = [method for method in outside if method not in methods]
             inside = [method for method in methods if method not in only]
             self._known[key] = Roles(inside, builtin, echoes, only, outside)
@@ -96,5 +96,6 @@ class Casting:
         return internals.with_function(method, lambda *args, **keywords: quietly(function, *args, **keywords))
 
 
-def package_of(definition: object) -> str:
-    return str(getattr(definition, "__module__", "")).partition(".")[0]
+def _side(method: pluggy.HookImpl) -> str | None:
+    row = known.row_of(method.function)
+    return row.side if row else None

@@ -11,16 +11,18 @@ from typing import Any
 import pytest
 
 from pytest_jail.plugin import internals
-from pytest_jail.plugin.coverage_data import CoverageReceiver
+from pytest_jail.plugin.compat.adapters import Adapters, adapters_of
+from pytest_jail.plugin.compat.coverage import CoverageReceiver
+from pytest_jail.plugin.compat.timers import Timers
 from pytest_jail.plugin.internals import HookCall, Methods
+from pytest_jail.plugin.losses.readers import Readers
 from pytest_jail.plugin.protocol.console import JailedStdin
 from pytest_jail.plugin.protocol.roles import Casting
-from pytest_jail.plugin.protocol.timers import Timers
 from pytest_jail.plugin.protocol.warming import Warmer
 from pytest_jail.plugin.shared_files import shared_files
 from pytest_jail.plugin.view import view_of
 from pytest_jail.sandbox.cell import Cell
-from pytest_jail.sandbox.environment import inherited_environment
+from pytest_jail.sandbox.environment import inherited_environment, withheld
 from pytest_jail.sandbox.huge_pages import Heap
 
 CURRENT_TEST = "PYTEST_CURRENT_TEST"
@@ -51,6 +53,11 @@ class Run:
         self.jailed_stdin = JailedStdin()
         self._positions: dict[pytest.Item, int] = {}
         self.last_environment: dict[str, str] = {}
+        #: The variables that ``last_environment`` lacks.
+        self.withheld = frozenset[bytes]()
+        self.readers = Readers(config)
+        #: What the random generators were last seeded with.
+        self.seeds: dict[str, bytes] = {}
         self._environment_inputs: object = None
 
     # These depend on plugins that are configured after this one.
@@ -68,21 +75,26 @@ class Run:
         return Timers(self.config)
 
     @functools.cached_property
+    def adapters(self) -> Adapters:
+        return adapters_of(self.config)
+
+    @functools.cached_property
     def stdin(self) -> io.TextIOWrapper:
         encoding = getattr(sys.__stdin__, "encoding", None)
         return io.TextIOWrapper(io.BufferedReader(self.jailed_stdin), encoding)
 
     def prepare(self) -> None:
         """Work out the above before a fork, which would otherwise do it again each time."""
-        _ = self.colours, self.log_handlers, self.timers, self.stdin
+        _ = self.colours, self.log_handlers, self.timers, self.stdin, self.adapters
 
     def environment(self, cell: Cell) -> dict[str, str]:
         """A jail's variables, but for the one that changes with each test. Equal ones are encoded once."""
         variables: dict[Any, Any] = getattr(os.environ, "_data", os.environ).copy()
         variables.pop(CURRENT_TEST.encode(), None)
-        inputs = (variables, cell.settings.env, cell.settings.pass_env, cell.home)
+        inputs = (variables, cell.settings.env, cell.settings.pass_env, cell.settings.withhold, cell.home)
         if inputs != self._environment_inputs:
             self._environment_inputs, self.last_environment = inputs, inherited_environment(cell, os.environ)
+            self.withheld = withheld(cell.settings, self.last_environment)
             self.last_environment.pop(CURRENT_TEST, None)
         return self.last_environment
 

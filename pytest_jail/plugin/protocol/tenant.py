@@ -13,6 +13,8 @@ import pytest
 
 from pytest_jail.errors import JailError
 from pytest_jail.plugin.channel import Decoder, Garbled, encode
+from pytest_jail.plugin.compat import generators
+from pytest_jail.plugin.compat.known import Route
 from pytest_jail.plugin.protocol.console import Console
 from pytest_jail.plugin.protocol.inherited import Inherited
 from pytest_jail.plugin.protocol.link import READING, Link
@@ -57,16 +59,16 @@ class Tenant:
         self._ended = self._is_new = False
         self._messages = self._bytes = 0
         self.first_item = first_item
-        #: The word that tells it to run a test.
-        self.command = "run"
+        #: How its process came about, and what ruled out a faster way.
+        self.route, self.reason = Route.DIRECT, ""
         #: The settings in force, which a module's later tests can change.
         self.settings = spec.settings
 
-    def invite(self, server: ForkServer, cwd: str, pipes: dict[int, int], channel: int, note: bytes) -> None:
+    def invite(self, server: ForkServer, cwd: str, pipes: dict[int, int], channel: int) -> None:
         """Have a copy of pytest fork. It expects each pipe, by index, and the channel at these numbers."""
         fds = {number: self.streams.write_ends[index] for number, index in pipes.items()}
         fds[channel] = self._inner.fileno()
-        self._process = server.invite(self.cell, cwd, fds, note)
+        self._process = server.invite(self.cell, cwd, fds)
         self._is_new = True
 
     def admit(self) -> None:
@@ -92,7 +94,7 @@ class Tenant:
             inherited.restore_inside()
             return Link(inner, streams.write_ends, quiet)
         self._process = process
-        inherited.move_on_outside()
+        run.seeds = generators.move_on()
         if not quiet:
             self._start_reading()
         return None

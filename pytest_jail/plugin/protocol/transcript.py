@@ -1,7 +1,6 @@
 """What a jail says during one test, checked message by message and turned into pytest's own objects."""
 
 import contextlib
-import errno
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,15 +10,16 @@ import pytest
 from pytest_jail.errors import JailError
 from pytest_jail.plugin import internals, relays, standins
 from pytest_jail.plugin.channel import Garbled
-from pytest_jail.plugin.checks import Either, Raw, checked_report, conform
-from pytest_jail.plugin.protocol import hints
+from pytest_jail.plugin.checks import checked_report
+from pytest_jail.plugin.compat.known import OTHER_OUTCOMES
+from pytest_jail.plugin.losses.notes import Notes
 from pytest_jail.plugin.protocol.inside import KILLS
 from pytest_jail.plugin.protocol.run import Run
 from pytest_jail.plugin.protocol.tenant import Tenant
+from pytest_jail.plugin.shapes import Either, Raw, conform
 from pytest_jail.settings import Settings
 
 _PHASES = frozenset(("setup", "call", "teardown"))
-_LONGEST_EVIDENCE = 1 << 18
 
 
 class Phase(NamedTuple):
@@ -47,7 +47,9 @@ class Transcript:
         self._run = run
         self._tenant = tenant
         self._item = item
-        self._settings = settings
+        self.notes = Notes(run, tenant.cell, settings, item)
+        #: Why some plugin's records did not come out.
+        self.troubles: list[str] = []
         self._logged: list[str] = []
         #: One for all the phases, since pytest keeps their reports until the run ends.
         self._keywords = dict.fromkeys(item.keywords, 1)
@@ -55,8 +57,6 @@ class Transcript:
         self.phases: dict[str, Phase] = {}
         #: The phase that the jail is in, or None once it has reported them all.
         self.phase: str | None = "setup"
-        #: A failure speaks of a full disk, which the test's teardown may since have freed.
-        self.no_space = False
         #: What ends the run, if the test called ``pytest.exit`` or was interrupted.
         self.stop: BaseException | None = None
 
@@ -82,12 +82,14 @@ class Transcript:
         for kind, text in self._tenant.streams.unreported(self._logged):
             self._item.add_report_section(self.phase or "teardown", kind, text)
 
-    def _report(self, data: object) -> pytest.TestReport:
+    def _report(self, data: object, *, is_extra: bool = False) -> pytest.TestReport:
         item, config, expand = self._item, self._run.config, self._tenant.streams.expand
         fields = checked_report(data, self._run.colours)
         if fields.get("when") != self.phase and "_report_type" not in fields:
             raise Garbled(f"a report out of order, where that of the {self.phase} was due")
-        if fields.get("$report_type") == "CollectReport" or fields["outcome"] == "rerun":
+        if fields.get("$report_type") == "CollectReport" or (
+            fields["outcome"] in OTHER_OUTCOMES and not is_extra
+        ):
             raise Garbled("a report of the wrong kind")
         fields["sections"] = [(title, expand(text)) for title, text in fields.get("sections", ())]
         fields["keywords"] = fields["keywords"] or self._keywords
@@ -113,8 +115,10 @@ class Transcript:
         if error and report.longrepr and type(report.longrepr) is not tuple:
             self._run.warmer.after_failure(item)
         item.user_properties[:] = report.user_properties
+        if "carried" in extras:
+            self.troubles += self._run.adapters.give(item, report, extras["carried"])
         if report.failed:
-            self._add_hints(report, data["longrepr"], conform(extras.get("missing", []), [str]))
+            explain(report, self.notes.hints(data["longrepr"], report.duration))
         if "drawn" in extras and isinstance(report.longrepr, str):
             report.longrepr = _Drawn(report.longrepr)  # type: ignore[assignment]
         self.phases[str(when)] = Phase(report, error)
@@ -143,15 +147,9 @@ class Transcript:
             relays.add_junit(item, extras["junit"])
         return standins.rebuild_exception(extras.get("exception", []))
 
-    def _add_hints(self, report: pytest.TestReport, longrepr: object, missing: list[str]) -> None:
-        evidence = str(longrepr)[-_LONGEST_EVIDENCE:]
-        self.no_space |= f"[Errno {errno.ENOSPC}]" in evidence
-        threads = self._run.has_fixture_threads()
-        explain(report, list(hints.hints(evidence, missing, self._settings, threads, report.duration)))
-
     def _on_subtest(self, data: object, failed: object, captured: object) -> object:
         item, count = self._item, conform(failed, int)
-        report = self._report(data)
+        report = self._report(data, is_extra=True)
         if type(report) is pytest.TestReport and self.phase != "call":
             raise Garbled("a second report for one phase")
         if report.failed and count > self._failed_subtests:
@@ -174,6 +172,9 @@ class Transcript:
             self._tenant.streams.when_shown(functools.partial(_log_live, handler, str(self.phase), text))
         else:
             relays.emit_log(handler, text)
+
+    def _on_notes(self, notes: object) -> None:
+        self.notes.take(notes)
 
     def _on_warning(self, data: object) -> None:
         relays.record_warning(data)

@@ -15,31 +15,15 @@ from typing import Any, NoReturn
 
 import pytest
 
-from pytest_jail.plugin import coverage_data, internals
+from pytest_jail.plugin import internals
 from pytest_jail.plugin.protocol.inside import Inside, clock, leave
-from pytest_jail.plugin.protocol.roles import package_of
-from pytest_jail.plugin.protocol.run import Run
 
 __tracebackhide__ = True
 
 #: The command for a test that a fork of the understudy can just call.
 CALL = "call"
-_HOOKS = tuple(f"pytest_runtest_{name}" for name in ("protocol", "setup", "call", "teardown", "makereport"))
-#: In those hooks, these packages do nothing that depends on which bare test it is.
-_INDIFFERENT = {
-    *("_pytest", "pytest_jail", "xdist", "__channelexec__", "_hypothesis_pytestplugin", "anyio"),
-    *("pytest_asyncio", "pytest_cov", "pytest_forked", "pytest_rerunfailures", "pytest_timeout"),
-}
 _IDLE_MARKS = ("parametrize", "jail")
 _now = partial(time.time)
-
-
-def is_allowed(run: Run) -> bool:
-    """Whether nothing in this run times, traces or announces the phases of each test."""
-    if run.timers.in_use or coverage_data.running() or "live" in run.log_handlers:
-        return False
-    hooks = (getattr(run.config.hook, name) for name in _HOOKS)
-    return all(package_of(it.function) in _INDIFFERENT for hook in hooks for it in hook.get_hookimpls())
 
 
 def is_bare(item: pytest.Item) -> bool:
@@ -62,7 +46,7 @@ class Understudy(Inside):
 
     def _next_command(self) -> list[Any]:
         if self._understudy is not None:
-            return ["run", self._run.position(self._understudy), None, True, 0, self._understudy.location]
+            return ["run", self._run.position(self._understudy), None, True, 0, self._understudy.location, {}]
         return self._other_work or super()._next_command()
 
     def _run_test(self, item: pytest.Item) -> bool:
@@ -96,8 +80,7 @@ class Understudy(Inside):
             type(item).runtest(item)
             duration = clock() - began
             self._streams.flush()
-            is_silent = not (self._copies or self._has_stray_exceptions()) and self._link.is_quiet()
-            if is_silent and self._link.is_mine():
+            if self._link.is_mine() and not self._has_anything_to_report():
                 self._send_pass("call", start, duration)
                 self._send_pass("teardown", start + duration, 0.0)
                 leave(0)
@@ -105,6 +88,11 @@ class Understudy(Inside):
             internals.take_identity(self._item, item)
             self._keywords, self._marks = len(item.keywords), len(item.own_markers)
             self._head_start = entered - began
+
+    def _has_anything_to_report(self) -> bool:
+        if self._records.close() or self._probe.has_reads() or self._has_stray_exceptions():
+            return True
+        return self._garbage.collect() or bool(self._copies) or not self._link.is_quiet()
 
     def _send_pass(self, when: str, start: float, duration: float) -> None:
         times = {"start": start, "stop": start + duration, "duration": duration}

@@ -1,17 +1,17 @@
 """One test in a jailed worker, seen from outside: its reports, checked, and its verdict put on them."""
 
 import copy
-import errno
 import time
 from collections.abc import Callable
 from typing import Any
 
 from pytest_jail.plugin.channel import Garbled
-from pytest_jail.plugin.checks import Either, checked_report, conform
-from pytest_jail.plugin.protocol import hints
+from pytest_jail.plugin.checks import checked_report
+from pytest_jail.plugin.losses.withheld import Withheld
 from pytest_jail.plugin.protocol.inside import KILLS
 from pytest_jail.plugin.protocol.run import Run
 from pytest_jail.plugin.protocol.tenant import Tenant
+from pytest_jail.plugin.shapes import Either, conform
 from pytest_jail.plugin.worker.collection import Test
 from pytest_jail.plugin.worker.conversation import Conversation, Sections, failure_text
 from pytest_jail.verdicts import Outcome, Verdict
@@ -20,7 +20,6 @@ Report = dict[str, Any]
 _LOCATION = (str, Either(None, int), str)
 _EXPECTED = Either(None, (str, bool, [frozenset(KILLS)]))
 _PASS = (frozenset(("setup", "call", "teardown")), float, float, float)
-_LONGEST_EVIDENCE = 1 << 18
 
 
 class Reports:
@@ -89,8 +88,10 @@ class Reports:
 
 
 class Case(Conversation):
-    def __init__(self, run: Run, tenant: Tenant, reports: Reports) -> None:
+    def __init__(self, run: Run, tenant: Tenant, reports: Reports, at_import: Withheld | None) -> None:
+        """``at_import`` is what the test's file looked for, as the condition of a ``skipif`` may have."""
         super().__init__(run, tenant)
+        self._at_import = at_import
         self._reports = reports
         #: The reason of the test's xfail mark, whether it is strict, and the kills that it expects.
         self._expected: tuple[str, bool, list[str]] | None = None
@@ -106,7 +107,7 @@ class Case(Conversation):
         self._reports.add_pass(phase, max(seconds, 0), began, ended)
         self.logged.clear()
 
-    def on_report(self, data: object, missing: object, expected: object) -> None:
+    def on_report(self, data: object, expected: object) -> None:
         report = checked_report(data, self.run.colours)
         if "when" not in report:
             raise Garbled("a report of the wrong kind")
@@ -115,10 +116,7 @@ class Case(Conversation):
         if report.get("sections"):
             report["sections"] = self.expanded(report["sections"])
         if report["outcome"] == "failed":
-            evidence = str(report["longrepr"])[-_LONGEST_EVIDENCE:]
-            self.no_space |= f"[Errno {errno.ENOSPC}]" in evidence
-            settings = self._reports.test.settings
-            _explain(report, list(hints.hints(evidence, conform(missing, [str]), settings, False)))
+            _explain(report, self.notes.hints(report["longrepr"], 0))
         if expected:
             self._expected = conform(expected, _EXPECTED)
         self._reports.add(report)
@@ -141,6 +139,9 @@ class Case(Conversation):
             failed = next((it for it in reports.phases.values() if it["outcome"] == "failed"), None)
             if failed and outcome.message and not must_fail:
                 _explain(failed, [outcome.message])
+            if body and not failed:
+                self._apply_rules(body)
+            self.notes.withheld.listen()  # or else refused connections would count against the next test
             return failed or body
         when = reports.unfinished_phase()
         if verdict is Verdict.BROKEN and when != "setup":
@@ -152,6 +153,19 @@ class Case(Conversation):
         if "teardown" not in reports.phases:
             reports.make_up("teardown", [])
         return carrier
+
+    def _apply_rules(self, body: Report) -> None:
+        """Make the test an error if its jail has changed its result."""
+        if (
+            self._at_import
+            and body["when"] == "setup"
+            and {"skipif", "xfail"} & self._reports.keywords.keys()
+        ):
+            self.notes.withheld.include(self._at_import)
+        if text := self.notes.objection(body["outcome"], body["longrepr"], body.get("wasxfail")):
+            body.pop("wasxfail", None)
+            # pytest counts a failure as an error only outside the call.
+            body.update(outcome="failed", longrepr=text, when="setup")
 
     def _read(self, report: Report) -> Any:
         config = self.run.config

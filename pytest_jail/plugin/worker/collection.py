@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 from pytest_jail.errors import SettingError
 from pytest_jail.plugin import options
 from pytest_jail.plugin.channel import Garbled
-from pytest_jail.plugin.checks import Either, Names, checked_report, conform
+from pytest_jail.plugin.checks import checked_report
+from pytest_jail.plugin.losses.notes import Notes
+from pytest_jail.plugin.losses.withheld import Withheld
 from pytest_jail.plugin.protocol.run import Run
 from pytest_jail.plugin.protocol.tenant import Tenant
+from pytest_jail.plugin.shapes import Either, Names, conform
 from pytest_jail.plugin.worker.conversation import Conversation
 from pytest_jail.sandbox.watch import Watch
 from pytest_jail.settings import DEFINITIONS, Settings, parse_settings
@@ -33,6 +36,8 @@ class Collection(Conversation):
         self.collector = ""
         self.tests: list[Test] = []
         self.has_groups = False
+        #: For each collector, what its imports looked for.
+        self.withheld: dict[str, Withheld] = {}
         self._positions: dict[str, int] = {}
         #: Those that failed or were skipped, serialised.
         self.reports: list[dict[str, Any]] = []
@@ -44,19 +49,37 @@ class Collection(Conversation):
         if self.tenant.watch.fired:
             self.is_complete = True
         else:
+            self._end_notes()
             self.collector = name
             self.tenant.watch = Watch(self.tenant.cell)
             for fd, sink in self.tenant.streams.sinks.items():
                 self.tenant.watch.capture(fd, sink)
         return name in self._killed
 
+    def _end_notes(self) -> None:
+        """Keep what was looked for while the last collector ran, and start anew."""
+        withheld, name = self.notes.withheld, self.collector
+        withheld.listen()
+        if text := withheld.after_pass():
+            self._add_report(name, {"outcome": "failed", "longrepr": text})
+        self.withheld.setdefault(name, withheld).include(withheld)
+        self.notes = Notes(self.run, self.tenant.cell, self._settings)
+
+    def _add_report(self, nodeid: str, fields: dict[str, Any]) -> None:
+        self.reports.append({"$report_type": "CollectReport", "nodeid": nodeid, "result": None} | fields)
+
     def on_collectreport(self, nodeid: object, data: object) -> None:
         report = checked_report(data, self.run.colours)
         if report.get("$report_type") != "CollectReport" or report["outcome"] not in ("failed", "skipped"):
             raise Garbled("a report of the wrong kind")
+        name, outcome, longrepr = conform(nodeid, str), report["outcome"], report["longrepr"]
+        notes = Notes(self.run, self.tenant.cell, self._settings)
+        if name in self.withheld:
+            notes.withheld.include(self.withheld[name])
+        if text := notes.objection(outcome, longrepr, None):
+            outcome, longrepr = "failed", text
         sections = self.expanded(report.get("sections", []))
-        known = {name: report[name] for name in ("$report_type", "outcome", "longrepr", "result")}
-        self.reports.append(known | {"nodeid": conform(nodeid, str), "sections": sections})
+        self._add_report(name, {"outcome": outcome, "longrepr": longrepr, "sections": sections})
 
     def on_items(self, rows: object) -> None:
         for nodeid, group, limits in conform(rows, _ROWS):

@@ -6,19 +6,25 @@ import pytest
 
 from pytest_jail.plugin.channel import Decoder
 from pytest_jail.plugin.distribution import KEY
+from pytest_jail.plugin.losses.endings import EndingReceiver
 from pytest_jail.plugin.worker.outbox import BATCH
 
 
 class JailedWorkers:
     """A plugin. Make it before xdist reads its options."""
 
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, *, is_implied: bool) -> None:
+        """``is_implied`` says that the user asked for no workers, and gets one all the same."""
         option = config.option
         if getattr(option, "usepdb", False) or getattr(option, "trace", False):
             raise pytest.UsageError(
                 "a jailed worker has no terminal for --pdb or --trace; use --jail-scope=test"
             )
         self._config = config
+        self._is_implied = is_implied
+        self._ending = EndingReceiver()
+        if is_implied:
+            config.pluginmanager.register(self._ending)
         self._session: pytest.Session | None = None
         # xdist would leave the collecting to this process, which has no jail.
         self._only_collects, option.collectonly = option.collectonly, False
@@ -36,7 +42,7 @@ class JailedWorkers:
 
     @pytest.hookimpl(optionalhook=True, trylast=True)
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput[KEY]["only_collect"] = self._only_collects
+        node.workerinput[KEY].update(only_collect=self._only_collects, is_implied=self._is_implied)
         process, decoder = node.process_from_remote, Decoder()
 
         def unbatch(event: Any) -> None:
@@ -51,7 +57,10 @@ class JailedWorkers:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        ids = getattr(node, "workeroutput", {}).get(KEY, {}).get("ids")
+        said = getattr(node, "workeroutput", {}).get(KEY, {})
+        if said.get("ending"):
+            self._ending.take(*said["ending"])
+        ids = said.get("ids")
         if ids is None or self._session is None or self._config.option.collectonly:
             return
         self._config.option.collectonly = True

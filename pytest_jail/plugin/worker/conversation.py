@@ -9,16 +9,19 @@ import pytest
 from pytest_jail.errors import JailError
 from pytest_jail.plugin import distribution, relays, standins
 from pytest_jail.plugin.channel import Garbled
-from pytest_jail.plugin.checks import Either, Names, conform
+from pytest_jail.plugin.compat.known import TRUSTED_OUTPUT
+from pytest_jail.plugin.losses.endings import ENDING
+from pytest_jail.plugin.losses.notes import Notes
 from pytest_jail.plugin.protocol.run import Run
 from pytest_jail.plugin.protocol.tenant import Tenant
+from pytest_jail.plugin.shapes import Either, Names, conform
 from pytest_jail.verdicts import Outcome
 
 Sections = list[tuple[str, str]]
 _WARNING_PLACE = (frozenset(("config", "collect", "runtest")), str, Either(None, (str, int, str)))
 _STOP = (int, Either(None, str), Names(object))
-#: The supervisor writes these entries of ``workeroutput`` itself.
-_NOT_THE_JAILS = (distribution.KEY, "cov_", "exitstatus", "shouldfail", "shouldstop", "usage_error")
+#: The supervisor writes these entries of ``workeroutput`` itself, or the controller would act on a forgery.
+_NOT_THE_JAILS = (distribution.KEY, "exitstatus", "shouldfail", "shouldstop", "usage_error", *TRUSTED_OUTPUT)
 
 
 class Stop(NamedTuple):
@@ -41,7 +44,9 @@ class Conversation:
         self.warnings: list[dict[str, object]] = []
         #: The log records of the phase that has not yet been reported.
         self.logged: list[str] = []
-        self.no_space = False
+        self.notes = Notes(run, tenant.cell, tenant.settings)
+        #: What plugins' last hooks did in the jail: see losses/endings.py.
+        self.ending: object = None
 
     def follow(self, last: bool = False) -> Outcome:
         """Take messages until the work or the session is complete, or the jail is dead."""
@@ -57,7 +62,7 @@ class Conversation:
                     tenant.answer(number, answer)
         except (Garbled, JailError) as error:
             fault = error
-        return tenant.finish(self.is_complete, last or bool(self.stop), self.no_space, fault)
+        return tenant.finish(self.is_complete, last or bool(self.stop), self.notes.no_space, fault)
 
     def unreported_output(self, suffix: str = "") -> Sections:
         return [(f"Captured {kind}{suffix}", it) for kind, it in self.tenant.streams.unreported(self.logged)]
@@ -67,6 +72,12 @@ class Conversation:
 
     def on_captured(self) -> list[str]:
         return list(self.tenant.streams.take_captured())
+
+    def on_notes(self, notes: object) -> None:
+        self.notes.take(notes)
+
+    def on_ending(self, ending: object) -> None:
+        self.ending = conform(ending, ENDING, self.run.colours)
 
     def on_cache(self, request: object) -> object:
         return relays.use_cache(self.run.config, request)
@@ -100,6 +111,8 @@ class Conversation:
     def on_stop(self, status: object, usage_error: object, output: object) -> None:
         code, text, entries = conform([status, usage_error, output], _STOP)
         theirs = {name: value for name, value in entries.items() if not name.startswith(_NOT_THE_JAILS)}
+        for adapter in self.run.adapters:
+            theirs |= adapter.checked_output(entries)
         self.stop, self.is_complete = Stop(code, text, theirs), True
 
 

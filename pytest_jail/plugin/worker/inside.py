@@ -13,13 +13,14 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_jail.plugin import distribution, internals, options, relays, selection, standins
-from pytest_jail.plugin.checks import is_plain
-from pytest_jail.plugin.coverage_data import CoverageSender
-from pytest_jail.plugin.protocol import hints
+from pytest_jail.plugin.compat import workers
+from pytest_jail.plugin.compat.coverage import CoverageSender
+from pytest_jail.plugin.losses.endings import EndingSender
+from pytest_jail.plugin.losses.probe import Probe
 from pytest_jail.plugin.protocol.inside import expected_kills, serialize
 from pytest_jail.plugin.protocol.link import Link
+from pytest_jail.plugin.shapes import is_plain
 from pytest_jail.plugin.streams import Streams
-from pytest_jail.plugin.worker import companions
 from pytest_jail.settings import DEFINITIONS
 
 _IDS_AT_ONCE = 2000
@@ -33,12 +34,12 @@ _USUAL_ATTRIBUTES = vars(pytest.TestReport("", ("", 0, ""), {}, "passed", None, 
 _exit = posix._exit
 
 
-def serve(config: Any, interactor: Any, link: Link, streams: Streams) -> NoReturn:
+def serve(config: Any, interactor: Any, link: Link, streams: Streams, withheld: frozenset[bytes]) -> NoReturn:
     """Run the session, and end the process."""
     try:
         # The supervisor's garbage is not ours to finalize.
         gc.freeze()
-        JailedSession(config, interactor, link, streams).run()
+        JailedSession(config, interactor, link, streams, withheld).run()
     except BaseException:
         link.send("broken", traceback.format_exc())
     finally:
@@ -63,7 +64,9 @@ class _Terminal(io.StringIO):
 class JailedSession:
     """A plugin."""
 
-    def __init__(self, config: Any, interactor: Any, link: Link, streams: Streams) -> None:
+    def __init__(
+        self, config: Any, interactor: Any, link: Link, streams: Streams, withheld: frozenset[bytes]
+    ) -> None:
         self._config = config
         self._link = link
         self._streams = streams
@@ -72,12 +75,16 @@ class JailedSession:
         self._collectors = [""]
         self._killed: set[str] = set()
         self._item: pytest.Item | None = None
-        self._error: BaseException | None = None
         self._copies = self._keywords = 0
         self._coverage = CoverageSender.start(lambda data: link.send("coverage", data))
+        self._probe = Probe(config)
+        self._probe.watch_variables(withheld)
+        self._ending = EndingSender()
+        if config.workerinput[distribution.KEY]["is_implied"]:
+            config.pluginmanager.register(self._ending)
         streams.adopt(link.captured)
-        companions.count_reruns_locally()
-        companions.silence(config, interactor, *_TAKEN_OVER)
+        workers.count_reruns_locally()
+        workers.silence(config, interactor, *_TAKEN_OVER)
         interactor.sendevent = self._on_event
         config.pluginmanager.unregister(name="jail-worker-host")
         # Registering replays the warnings so far, which the supervisor has sent already.
@@ -97,6 +104,7 @@ class JailedSession:
         self._settle()
         output = {name: value for name, value in config.workeroutput.items() if is_plain({name: value})}
         usage_error = output.get(distribution.KEY, {}).get("usage_error")
+        self._link.send("ending", self._ending.ending)
         self._link.send_after_output("stop", status, usage_error, output)
 
     def _on_event(self, name: str, **fields: Any) -> None:
@@ -126,6 +134,10 @@ class JailedSession:
         if fault is not None and captured:
             os.dup2(captured[-1], fault)
 
+    def _send_notes(self, error: BaseException | None, *, whole: bool) -> None:
+        if notes := self._probe.take(error, whole=whole):
+            self._link.send("notes", notes)
+
     def _log(self, handler: str, text: str) -> None:
         self._copies += handler == "report"
         if handler == "file" or (self._item and self._copies < relays.MOST_COPIES):
@@ -140,12 +152,18 @@ class JailedSession:
     # Collection
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, object, object]:
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        self._send_notes(None, whole=False)
         self._collectors.append(collector.nodeid)
         if self._link.ask("collecting", collector.nodeid):
             self._killed.add(collector.nodeid)
+        self._probe.reset()
         try:
-            return (yield)
+            report = yield
+            if isinstance(collector, pytest.File | pytest.Directory):
+                raised = report.call.excinfo if hasattr(report, "call") else None
+                self._send_notes(raised and raised.value, whole=True)
+            return report
         finally:
             self._collectors.pop()
             self._settle()
@@ -187,6 +205,7 @@ class JailedSession:
         while (command := link.command())[0] == "run":
             item, following = items[command[1]], None if command[2] is None else items[command[2]]
             self._item, self._copies = item, 0
+            self._probe.reset()
             self._config.hook.pytest_runtest_protocol(item=item, nextitem=following)
             self._item = None
             self._settle()
@@ -206,20 +225,20 @@ class JailedSession:
         return None
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
-        self._error = call.excinfo.value if call.excinfo else None
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        internals.drop_own_frames(call)
+        error = internals.exception_of(item, call)
+        self._send_notes(error, whole=error is not None)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not self._link.is_mine():  # a process that the test forked has run on past its last line
             self._streams.flush()
             _exit(int(report.failed))
-        error, self._error = self._error, None
         if self._is_bare_pass(report):
             self._link.send("passed", report.when, report.duration, report.start, report.stop)
             return
-        missing = hints.missing_paths(error) if report.failed else []
         expected = self._expected_kills() if report.when == "setup" else None
-        self._link.send("report", serialize(self._config, report, _ALL_KEYWORDS), missing, expected)
+        self._link.send("report", serialize(self._config, report, _ALL_KEYWORDS), expected)
 
     def _is_bare_pass(self, report: pytest.TestReport) -> bool:
         """Most reports say no more than this, and cost far less to send and check in short."""

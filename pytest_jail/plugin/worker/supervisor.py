@@ -10,10 +10,11 @@ import pytest
 
 from pytest_jail.errors import JailError
 from pytest_jail.plugin import distribution, internals, options
+from pytest_jail.plugin.compat import workers
 from pytest_jail.plugin.protocol.run import Run
 from pytest_jail.plugin.protocol.tenant import Tenant, flush_terminal
 from pytest_jail.plugin.record import Recorder
-from pytest_jail.plugin.worker import companions, inside
+from pytest_jail.plugin.worker import inside
 from pytest_jail.plugin.worker.case import Case, Report, Reports
 from pytest_jail.plugin.worker.collection import Collection, Test
 from pytest_jail.plugin.worker.conversation import Conversation, Sections, Stop, failure_text
@@ -59,7 +60,7 @@ class Supervisor:
         config = self._config
         if config.pluginmanager.has_plugin("cacheprovider"):
             config.cache = pytest.Cache.for_config(config, _ispytest=True)
-        companions.start_coverage(config)
+        workers.start_coverage(config)
         self._xdist.pytest_sessionstart(self._session)
         try:
             with contextlib.suppress(_Stopped):
@@ -73,7 +74,7 @@ class Supervisor:
             self._host.pytest_sessionfinish()
             self._close_jail()
             close_idle()
-        companions.finish_coverage(config)
+        workers.finish_coverage(config)
         status, usage_error, output = self._stop
         config.workeroutput.update(output, exitstatus=status)
         config.workeroutput.update(shouldstop=self._session.shouldstop, shouldfail=self._session.shouldfail)
@@ -136,7 +137,7 @@ class Supervisor:
                 return None
             if link:
                 self._xdist.config = self._config
-                inside.serve(self._config, self._xdist, link, tenant.streams)
+                inside.serve(self._config, self._xdist, link, tenant.streams, self._run.withheld)
             collection = Collection(self._run, tenant, self._killed)
             outcome = collection.follow()
             name = collection.collector
@@ -163,6 +164,7 @@ class Supervisor:
         tenant, self._tenant = self._tenant, None
         if tenant:
             with contextlib.closing(tenant), contextlib.suppress(JailError, OSError):
+                self._run.view.plugin_files.copy_out(tenant.cell, None)
                 self._findings["discarded"] += self._recorder.discarded(tenant.cell)
 
     def _end_session(self) -> None:
@@ -180,6 +182,7 @@ class Supervisor:
             self._report_collector(_WHOLE_WORKER, outcome, text, ending.unreported_output())
         elif ending.stop:
             self._stop = ending.stop
+            distribution.tell_controller(self._config, ending=ending.ending)
 
     def _stop_at(self, stop: Stop, place: str) -> None:
         """The session ended before it was told to, as ``pytest.exit`` makes it."""
@@ -220,7 +223,7 @@ class Supervisor:
             self._is_fresh = False
             position = self._collection.position
             tenant.begin(["run", position(item), nextitem and position(nextitem)])
-            case = Case(self._run, tenant, reports)
+            case = Case(self._run, tenant, reports, self._collection.withheld.get(nodeid.partition("::")[0]))
             outcome = case.follow()
             carrier = case.judge(outcome)
             tenant.streams.end_test()
@@ -228,9 +231,9 @@ class Supervisor:
                 hook.pytest_jail_finished(nodeid=nodeid, item=None, outcome=outcome)
         if carrier:
             failure = str(carrier["longrepr"]) if carrier["outcome"] == "failed" else None
-            carrier["jail"] = self._recorder.record(
-                nodeid, outcome, failure, case.tenant.cell if case else None
-            )
+            cell, findings = (case.tenant.cell, case.notes.findings()) if case else (None, {})
+            findings["route"] = "in its worker's jail"
+            carrier["jail"] = self._recorder.record(nodeid, outcome, failure, cell, findings)
         self._log_reports(reports)
         if case:
             self._pass_on(case)

@@ -61,7 +61,7 @@ def test_leave_a_daemon(host):
 
 @case(PASSED)
 def test_read_a_withheld_variable(host):
-    return os.environ.get("CANARY_TOKEN") == SECRET
+    return SECRET in os.environ.values()
 
 
 @case(PASSED)

@@ -1,0 +1,165 @@
+"""Outside: whether a test looked for something that the host has and its jail kept from it."""
+
+import errno
+import os
+import re
+import shlex
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from pytest_jail.plugin.shapes import Either, Raw, conform, harmless
+from pytest_jail.sandbox import network
+from pytest_jail.sandbox.cell import Cell
+from pytest_jail.sandbox.host import within
+from pytest_jail.sandbox.view import SYSTEM_DIRECTORIES
+from pytest_jail.settings import Settings
+
+_MOST_PATHS, _MOST_NAMED = 4000, 3
+_WORD = re.compile(r"[A-Za-z_]\w+")
+_QUOTED_VARIABLE = re.compile(r"""(?:['"]|\$\{?)([A-Za-z_]\w+)""")
+_PATH = re.compile(r"""['"](/[^'"\n]{1,4000})['"]|(?<![\w/.])((?:/[\w.+@=-]+){2,})""")
+_NO_NETWORK = re.compile(
+    rf"\[Errno (?:{errno.ENETUNREACH}|-[235])\]|Network is unreachable|failure in name resolution"
+)
+#: No mount would make these the host's.
+_NEVER_THE_HOSTS = ("/proc", "/sys", "/dev/fd", "/dev/pts")
+
+
+class Withheld:
+    """The evidence of one test, or one file's collection. ``names`` are the variables that the jail lacks."""
+
+    def __init__(self, cell: Cell, settings: Settings, names: Collection[bytes]) -> None:
+        self._cell = cell
+        self._settings = settings
+        self._names = names
+        self._variables: dict[str, str | None] = {}
+        self._paths: list[str] = []
+        self._addresses: set[tuple[str, int]] = set()
+        self._ports: set[int] = set()
+        self.is_offline = False
+
+    def take(self, notes: dict[str, Any]) -> None:
+        """Take what a ``Probe`` sent. Raises Garbled."""
+        for name, place in conform(notes.get("variables", []), [(str, Either(None, str))]):
+            if self._is_withheld(name):
+                self._variables[name] = self._variables.get(name) or place
+        self._paths = [*conform(notes.get("paths", []), [Raw]), *self._paths][:_MOST_PATHS]
+        self._addresses.update(conform(notes.get("addresses", []), [(Either(str, bytes), int)]))
+
+    def listen(self) -> None:
+        """Take the refused connections so far as this test's."""
+        self._ports |= self._cell.refused_ports()
+
+    def include(self, other: "Withheld") -> None:
+        """Count what was looked for earlier, as by the condition of a ``skipif``."""
+        self._variables = dict.fromkeys(other._variables) | self._variables
+        self._paths = list(dict.fromkeys(self._paths + other._paths))[:_MOST_PATHS]
+        self._addresses |= other._addresses
+        self._ports |= other._ports
+
+    def _is_withheld(self, name: str) -> bool:
+        return name.encode(errors="replace") in self._names
+
+    def reads(self) -> list[str]:
+        """The variables that only code other than the tests' own asked for."""
+        return sorted(name for name, place in self._variables.items() if place is None)
+
+    def after_pass(self) -> str | None:
+        """Why a test that passed is an error all the same, if it is."""
+        asked = {name: place for name, place in self._variables.items() if place}
+        if not asked:
+            return None
+        reads = ", ".join(f"{name} at {place}" for name, place in asked.items())
+        return "\n".join(
+            [f"the test asked for a variable that its jail withheld: {reads}", *self._fixes(asked)]
+        )
+
+    def after_giving_up(self, word: str, reason: str) -> str | None:
+        """Why a test that has ``word`` skipped or xfailed is an error instead, if it is."""
+        variables = {*self._variables, *filter(self._is_withheld, _WORD.findall(reason))}
+        paths, ports = self._hosts_paths(reason), self._hosts_ports()
+        if not (variables or paths or ports):
+            self.is_offline = self._settings.network != "host" and bool(
+                _NO_NETWORK.search(reason) or network.unroutable_packets(self._cell.pid)
+            )
+            return None
+        things = [*sorted(variables), *map(harmless, paths), *(f"the host's port {it}" for it in ports)]
+        headline = f"the test {word} after its jail withheld {', '.join(things)}"
+        return "\n".join(
+            [headline, *[f"Its reason: {reason}"] * bool(reason), *self._fixes(variables, paths, ports)]
+        )
+
+    def hints(self, evidence: str) -> list[str]:
+        """For a failure with this traceback: what may have caused it, and the setting that helps."""
+        variables = {*self._variables, *filter(self._is_withheld, _QUOTED_VARIABLE.findall(evidence))}
+        lines = list(self._ways_in(variables, self._hosts_paths(evidence), ports := self._hosts_ports()))
+        if self._settings.network != "host" and not ports and _NO_NETWORK.search(evidence):
+            lines.append('The jail has no network. Set network="host" to give it the host\'s.')
+        if f"[Errno {errno.EROFS}]" in evidence:
+            lines.append(
+                'That path is read-only in the jail. To write to the host, set mounts=["FOLDER:rw"].'
+            )
+        return lines
+
+    def _hosts_paths(self, text: str) -> list[str]:
+        settings, found = self._settings, list[str]()
+        kept_out = [it for it in settings.withhold or () if it.startswith("/")]
+        kept_out += [*_NEVER_THE_HOSTS, *(SYSTEM_DIRECTORIES if settings.rootfs else ())]
+        mentioned = ("".join(groups) for groups in _PATH.findall(text)[:_MOST_PATHS])
+        for path in dict.fromkeys(map(os.path.normpath, (*self._paths, *mentioned))):
+            is_new = path.startswith("/") and not any(within(path, it) for it in (*kept_out, *found))
+            if is_new and os.path.exists(path) and not self._cell.shows(path):
+                found = [*(it for it in found if not within(it, path)), path]
+                if len(found) == _MOST_NAMED:
+                    break
+        return found
+
+    def _hosts_ports(self) -> list[int]:
+        if self._settings.network == "host":
+            return []
+        self.listen()
+        ports = set(self._ports)
+        # The jail's loopback hears only IPv4, and never a connection to another address of the host's.
+        if others := [it for it in self._addresses if it[0] != "localhost" and it[0][:4] != "127."]:
+            import psutil
+
+            own = {it.address for addresses in psutil.net_if_addrs().values() for it in addresses}
+            ports.update(port for host, port in others if host in own)
+        ports = {port for port in ports if str(port) not in (self._settings.withhold or ())}
+        return sorted(ports and ports & network.listening_ports())
+
+    def _fixes(
+        self, variables: Iterable[str], paths: Collection[str] = (), ports: Collection[int] = ()
+    ) -> list[str]:
+        things = [*sorted(variables), *paths, *map(str, ports)]
+        keeping = _setting("withhold", [*(self._settings.withhold or ()), *things])
+        return [*self._ways_in(variables, paths, ports), f"If the jail is meant to lack that, set {keeping}."]
+
+    def _ways_in(
+        self, variables: Iterable[str], paths: Collection[str], ports: Collection[int]
+    ) -> Iterator[str]:
+        """A setting is replaced whole, so each line repeats what it held."""
+        settings = self._settings
+        if names := sorted(variables):
+            passing = _setting("pass_env", [*(settings.pass_env or ()), *names])
+            yield f"{', '.join(names)}: set outside the jail, but not passed in. Set {passing}."
+        if paths:
+            mounts = [f"{it.source}:{it.target}{':rw' * it.writable}" for it in settings.mounts or ()]
+            # A socket or a device can only be mounted for writing.
+            mounts += [it + ":rw" * (not os.path.isfile(it) and not os.path.isdir(it)) for it in paths]
+            listed = harmless(", ".join(paths))
+            yield f"{listed}: on the host, but not in the jail. Set {_setting('mounts', mounts)}."
+        if ports:
+            yield (
+                f"Port {', '.join(map(str, ports))}: the host listens there, but the jail has a loopback "
+                "of its own. "
+                'Set network="host" (--jail-network=host).'
+            )
+
+
+def _setting(name: str, values: list[str]) -> str:
+    """The setting as a marker takes it, and as flags."""
+    import json
+
+    flags = " ".join(f"--jail-{name.replace('_', '-')}={shlex.quote(it)}" for it in values)
+    return harmless(f"{name}={json.dumps(values, ensure_ascii=False)} ({flags})")
