@@ -8,13 +8,8 @@ from pytest_jail import values
 from pytest_jail.cli import complain
 from pytest_jail.cli.options import Parser, add_settings, settings_from
 from pytest_jail.errors import JailError, SettingError
-from pytest_jail.grading.assignment import (
-    Assignment,
-    name_submissions,
-    read_provided,
-    read_reference,
-    read_tests,
-)
+from pytest_jail.grading.assignment import Assignment, read_provided, read_reference, read_tests
+from pytest_jail.grading.names import name_submissions
 from pytest_jail.remote.files import is_script
 from pytest_jail.settings import DEFINITIONS, UNTRUSTED
 from pytest_jail.text import printable
@@ -42,6 +37,13 @@ def _parser() -> Parser:
         action="append",
         default=[],
         help="a module, data file or folder of yours to put beside each submission; repeatable",
+    )
+    add(
+        "--leave-out",
+        metavar="ID",
+        action="append",
+        default=[],
+        help="a test, class or file not to grade, such as test_hw.py::test_speed; repeatable",
     )
     add("-n", dest="workers", metavar="N", help="local workers (default: one a core, or none beside --tx)")
     add("--tx", metavar="SPEC", action="append", default=[], help="a remote xdist worker, such as ssh=HOST")
@@ -106,7 +108,12 @@ def _assignment(arguments: argparse.Namespace, submissions: list[str], out: str)
     private = (os.getcwd(), tests if not target else os.path.dirname(tests), reference, out, *sorted(places))
     cgroup = arguments.cgroup and os.path.abspath(arguments.cgroup)
     rules = (flags, os.getcwd(), total_time, arguments.same_process, arguments.share_tmp, private, cgroup)
-    return Assignment(folder, provided | files, target, solution, modules, provided, *rules)
+    left_out = tuple(it.removeprefix(f"{arguments.tests.rstrip('/')}/") for it in arguments.leave_out)
+    return Assignment(folder, provided | files, target, solution, modules, provided, *rules, left_out)
+
+
+def _few(names: list[str]) -> str:
+    return ", ".join(names[:10]) + ", ..." * (len(names) > 10)
 
 
 def main(argv: list[str]) -> int:
@@ -114,16 +121,20 @@ def main(argv: list[str]) -> int:
     if sys.platform != "linux":
         raise JailError("grading needs Linux")
     out = os.path.realpath(arguments.out)
-    submissions = name_submissions(_existing(path, "the submission") for path in arguments.submissions)
-    assignment = _assignment(arguments, [*submissions.values()], out)
+    paths = [_existing(path, "the submission") for path in arguments.submissions]
+    assignment = _assignment(arguments, paths, out)
 
     from tqdm import tqdm
 
+    from pytest_jail.grading import audit
     from pytest_jail.grading.batch import Batch
     from pytest_jail.grading.results import FORGEABLE
     from pytest_jail.grading.store import Store
 
-    batch = Batch(assignment, submissions, Store(out))
+    store = Store(out)
+    earlier_paths = {name: it.sheet.path for name, it in store.records.items()}
+    submissions = name_submissions(paths, earlier_paths, assignment.modules)
+    batch = Batch(assignment, submissions, store)
     if arguments.resume:
         batch.resume()
     kept = len(batch.sheets)
@@ -135,16 +146,22 @@ def main(argv: list[str]) -> int:
     for remark in [*batch.remarks, *[FORGEABLE] * arguments.same_process]:
         complain(remark)
     if unusable := sorted(name for name, sheet in batch.sheets.items() if sheet.notes and not sheet.score):
-        listed = ", ".join(unusable[:10]) + ", ..." * (len(unusable) > 10)
-        complain(f"{len(unusable)} scored 0 because they could not be read or imported: {listed}")
+        complain(f"{len(unusable)} scored 0 because they could not be read or imported: {_few(unusable)}")
         if len(submissions) == 1 and not is_script(submissions[unusable[0]]):
             complain(
                 f"if that holds a whole class, unpack it and name each submission, as in {unusable[0]}/*"
             )
     troubles = {name: sheet.trouble for name, sheet in batch.sheets.items() if sheet.trouble}
     for name, trouble in troubles.items():
-        complain(f"{name} was not graded: {trouble}")
+        stays = "" if batch.whole_class[name].trouble else "; its earlier score stays"
+        complain(f"{name} was not graded: {trouble}{stays}")
+    if stale := [name for name in batch.out_of_date() if name not in submissions]:
+        complain(f"these keep results from other tests, settings or an earlier release: {_few(stale)}")
+    if ruled := [name for name, sheet in batch.sheets.items() if audit.has_losses(sheet)]:
+        complain(f"audit.txt lists marks that were lost to the jail's own rules: {_few(sorted(ruled))}")
     earlier = f" ({kept} unchanged since the last run)" if arguments.resume else ""
+    others = len(batch.whole_class) - len(submissions)
+    earlier += f", beside {others} from earlier runs" if others else ""
     print(f"graded {len(submissions) - len(troubles)} of {len(submissions)} submissions{earlier}")
     print(printable(f"see {os.path.join(arguments.out, 'index.html')} and scores.csv beside it"))
     return 1 if troubles else 0

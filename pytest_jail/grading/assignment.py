@@ -3,20 +3,21 @@
 import hashlib
 import os
 import re
-import unicodedata
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pytest_jail.errors import SettingError
 from pytest_jail.remote.files import Files, Unreadable, read_files
-from pytest_jail.text import printable
+from pytest_jail.settings import parse_settings
 
 MAX_TEST_BYTES = 256 << 20
 #: The files from which pytest takes settings or plugins.
 CONFIGURATION = frozenset(
     {"conftest.py", "pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg", "__init__.py"}
 )
-_OUR_FILES = frozenset({"scores.csv", "results.jsonl", "index.html", ".graded"})
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
 class Assignment(NamedTuple):
@@ -39,14 +40,36 @@ class Assignment(NamedTuple):
     #: Paths that no jail may see.
     private: tuple[str, ...] = ()
     cgroup: str | None = None
+    #: The ids of the tests, classes and files that are not to be graded.
+    left_out: tuple[str, ...] = ()
 
-    def digest(self) -> str:
-        """Changes with whatever could change a score."""
-        flags = sorted(self.flags.items())
-        rules = (self.target, flags, self.total_time, self.same_process, self.share_tmp)
-        return fingerprint(
-            repr(rules) + fingerprint(fingerprint("", self.provided), self.reference), self.tests
-        )
+    def seed(self) -> int:
+        """For the tests' random numbers. It is as secret as the reference, and the same in every run."""
+        return int(fingerprint(fingerprint("", self.reference), self.tests)[:15], 16)
+
+    def digest(self, out: str) -> str:
+        """Changes with whatever could change a score: tests, settings, what those name, and our code."""
+        settings = parse_settings(self.flags, self.base)
+        named = [*(it.source for it in settings.mounts or ()), settings.rootfs, settings.seccomp]
+        stamps = [stamp for path in named if path and os.path.isabs(path) for stamp in _stamps(path, out)]
+        rules = (self.target, sorted(self.flags.items()), self.total_time, self.same_process, self.share_tmp)
+        code = read_files(_PACKAGE, lambda path: os.path.isfile(path) and not path.endswith(".py"))
+        digest = repr((rules, sorted(self.left_out), stamps, sys.version_info[:2]))
+        for files in (code, self.provided, self.reference, self.tests):
+            digest = fingerprint(digest, files)
+        return digest
+
+
+def _stamps(top: str, out: str) -> Iterator[object]:
+    """What any change to the files at or below this path would change. They may be too large to read."""
+    paths = [top]
+    for folder, folders, files in os.walk(top):
+        folders[:] = sorted(it for it in folders if os.path.join(folder, it) != out)
+        paths += [os.path.join(folder, it) for it in sorted(files)]
+    for path in paths:
+        with suppress(OSError):
+            status = os.stat(path)
+            yield path if os.path.isdir(path) else (path, status.st_size, status.st_ctime_ns)
 
 
 def fingerprint(prefix: str, files: Mapping[str, bytes]) -> str:
@@ -114,21 +137,3 @@ def _strangers(folder: str, target: str) -> set[str]:
                 words.update(re.findall(r"\w+", text), re.findall(r"[\w.-]+", text))
         named = {name for name in unnamed if name.removesuffix(".py") in words}
     return {os.path.join(folder, name) for name in unnamed}
-
-
-def name_submissions(paths: Iterable[str]) -> dict[str, str]:
-    """Each path by its folder's name or its file's stem. Names that would clash get a number."""
-    named: dict[str, str] = {}
-    used = set(_OUR_FILES)
-    for path in sorted(set(paths)):
-        leaf = os.path.basename(path)
-        stem = leaf if os.path.isdir(path) else os.path.splitext(leaf)[0]
-        stem = printable(unicodedata.normalize("NFC", stem)).replace("\n", "\\n").replace("\t", "\\t")
-        stem = stem.encode()[:240].decode(errors="ignore") if stem.strip(".") else "_"
-        name, count = stem, 1
-        while name.casefold() in used:
-            count += 1
-            name = f"{stem} ({count})"
-        used.add(name.casefold())
-        named[name] = path
-    return dict(sorted(named.items()))

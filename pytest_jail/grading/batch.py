@@ -11,7 +11,7 @@ import pytest
 from pytest_jail.errors import JailError, SettingError
 from pytest_jail.grading.assignment import Assignment, fingerprint
 from pytest_jail.grading.results import Sheet
-from pytest_jail.grading.store import Store
+from pytest_jail.grading.store import Record, Store
 from pytest_jail.remote.files import Files, Unreadable, is_script, read_files
 from pytest_jail.text import printable
 
@@ -25,7 +25,7 @@ _OPTIONS = (
 class Batch:
     def __init__(self, assignment: Assignment, submissions: Mapping[str, str], store: Store) -> None:
         self._assignment = assignment
-        self._digest = assignment.digest()
+        self._digest = assignment.digest(store.folder)
         self._names = [*submissions]
         self._paths = submissions
         self._store = store
@@ -34,7 +34,9 @@ class Batch:
         self._pending: list[int] = []
         self._fatal: Exception | None = None
         self._progress: Callable[[], object] = lambda: None
+        #: This run's results, and once it has ended, all those in the output folder.
         self.sheets: dict[str, Sheet] = {}
+        self.whole_class: dict[str, Sheet] = {}
         #: For the teacher, each said once.
         self.remarks: dict[str, None] = {}
 
@@ -55,8 +57,10 @@ class Batch:
         """Take over the results of an earlier run, wherever nothing has changed since."""
         for name in self._names:
             self._read(name)
-            if sheet := self._store.load(name, self._fingerprints[name]):
+            if sheet := self._store.current(name, self._fingerprints[name]):
                 self.sheets[name] = sheet
+                if sheet.path != self._paths[name] or self._store.records[name].failed:
+                    self._save(name)
 
     def run(self, workers: Sequence[str], progress: Callable[[], object]) -> None:
         """Grade what remains on these xdist gateways, and write all the results."""
@@ -78,7 +82,11 @@ class Batch:
         for name in self._names:
             if name not in self.sheets:
                 self._conclude(name, Sheet(trouble=f"no worker graded it: {last_words}"))
-        self._store.summarise({name: self.sheets[name] for name in self._names})
+        self.whole_class = self._store.summarise(self._digest)
+
+    def out_of_date(self) -> list[str]:
+        """The results in the output folder that were not reached with these tests and settings."""
+        return sorted(name for name, it in self._store.records.items() if it.assignment != self._digest)
 
     def pytest_configure_node(self, node: Any) -> None:
         channel = node.gateway.newchannel()
@@ -126,8 +134,12 @@ class Batch:
         ]:
             sheet = Sheet(trouble="the tests' ids differ from run to run; give their parameters fixed ids")
         self.sheets[name] = sheet
-        self._store.save(name, self._fingerprints.get(name, ""), sheet)
+        self._save(name)
         self._progress()
+
+    def _save(self, name: str) -> None:
+        sheet = self.sheets[name]._replace(path=self._paths[name])
+        self._store.save(name, Record(sheet, self._fingerprints.get(name, ""), self._digest))
 
 
 @contextmanager

@@ -24,7 +24,8 @@ def scores(sheets: Mapping[str, Sheet]) -> str:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["submission", "score", "max_score", "status"])
     for name, sheet in sheets.items():
-        row = [_cell(name), "" if sheet.trouble else sheet.score, full_marks, sheet.status]
+        marks = ("", full_marks) if sheet.trouble else (sheet.score, sheet.max_score)
+        row = [_cell(name), *marks, sheet.status]
         if ";" in name:  # where that is the separator, what follows it would start a cell
             row[0] = ";".join(map(_cell, name.split(";")))
         writer.writerow(row)
@@ -34,7 +35,7 @@ def scores(sheets: Mapping[str, Sheet]) -> str:
 def lines(sheets: Mapping[str, Sheet]) -> str:
     records: list[dict[str, object]] = []
     for name, sheet in sheets.items():
-        common = {"version": VERSION, "submission": name, "forgeable": sheet.forgeable}
+        common = {"version": VERSION, "submission": name, "path": sheet.path, "forgeable": sheet.forgeable}
         if sheet.trouble:
             failure = {"outcome": "not graded", "verdict": "broken", "reason": sheet.trouble}
             records.append({**common, "test": None, "points": None, "usage": None, **failure})
@@ -65,15 +66,18 @@ def _comment(answer: Answer) -> str:
 def gradescope(name: str, sheet: Sheet) -> str:
     tests = [
         {
-            "name": title,
+            "name": title if question.hidden else question.description or title,
             "score": answer.score,
-            "max_score": answer.question.points,
+            "max_score": question.points,
             "status": "passed" if answer.passed else "failed",
             "output": _comment(answer),
             "output_format": "text",
-            "visibility": "after_published" if answer.question.hidden else "visible",
+            "visibility": question.visibility or ("after_published" if question.hidden else "visible"),
+            **({"number": question.number} if question.number else {}),
+            **({"tags": question.tags} if question.tags else {}),
         }
         for title, answer in zip(sheet.titles(), sheet.answers, strict=True)
+        for question in [answer.question]
     ]
     result = {
         "execution_time": sheet.seconds,

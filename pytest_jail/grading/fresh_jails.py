@@ -2,27 +2,29 @@
 
 import os
 import tempfile
-from collections.abc import Generator, Iterable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, TypeVar
 
 import pytest
 
 from pytest_jail.errors import JailError, Killed, Throttled
+from pytest_jail.remote.callers import UNPATCHED, names_used
 from pytest_jail.remote.conduct import Conduct
 from pytest_jail.remote.connection import Connection
-from pytest_jail.remote.errors import Misbehaved, traceback_in_jail
-from pytest_jail.remote.importer import Importer
-from pytest_jail.remote.proxies import is_remote
-from pytest_jail.remote.seeds import Seeds
-from pytest_jail.remote.session import Commit, Escort, Session
-from pytest_jail.remote.temporary import TemporaryFiles
+from pytest_jail.remote.errors import CannotCross, Misbehaved, traceback_in_jail
+from pytest_jail.remote.in_step.seeds import Seeds
+from pytest_jail.remote.in_step.temporary import TemporaryFiles
+from pytest_jail.remote.proxies.modules import Importer
+from pytest_jail.remote.proxies.objects import is_remote
+from pytest_jail.remote.session import Session
 from pytest_jail.sandbox.cleanup import remove_directory
 from pytest_jail.sandbox.runtime import open_cell, scratch_directory
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.text import printable
 from pytest_jail.verdicts import Outcome, Verdict
 
+__builtins__ = UNPATCHED
 __tracebackhide__ = True
 #: A test that collects an endless generator would otherwise fill the runner's memory.
 ALLOWANCE = 512 << 20
@@ -43,16 +45,16 @@ class FreshJails:
         self._undo = ExitStack()
         self._seeds = self._undo.enter_context(closing(Seeds()))
         self._temporary = TemporaryFiles(self._move_tempfile()) if share_tmp else None
-        escorts: list[Escort] = [self._seeds, self._temporary] if self._temporary else [self._seeds]
-        self.remote = Session(
-            tuple(names), files, self.connect, replays=True, conduct=conduct, escorts=escorts
-        )
+        self.remote = Session(tuple(names), files, self.connect, for_tests=True, conduct=conduct)
+        self.remote.add_escort(self._seeds)
+        if self._temporary:
+            self.remote.add_escort(self._temporary)
         self.spec = spec
         self._importer = Importer(self.remote)
         self._importer.install()
-        #: False once collection reaches files of which some tests' jails must learn nothing.
-        self.keeps_compiled = True
-        self._nodeid = ""
+        #: The running test, and the wide fixtures that are being set up or torn down.
+        self.item: pytest.Item | None = None
+        self.fixtures: list[pytest.FixtureDef[Any]] = []
         #: Why the current phase must fail, and the verdict that its report will carry.
         self._problem: Exception | None = None
         self._outcome: Outcome | None = None
@@ -78,8 +80,8 @@ class FreshJails:
     def judged(self, node: Any, report: Any, outcome: Outcome) -> None:
         """Called with the report that carries a verdict: a test's, or a collector's for an import."""
 
-    def reset(self, to: Commit | None = None) -> None:
-        self.remote.reset(to)
+    def reset(self) -> None:
+        self.remote.reset()
 
     def close(self) -> None:
         self._importer.remove()
@@ -87,9 +89,22 @@ class FreshJails:
         self.remote.close()
         self._undo.close()
 
-    def _shared(self, shared: bool) -> None:
+    @contextmanager
+    def importing(self) -> Iterator[None]:
+        """Around the first conftest files, where pytest would let a SystemExit end the run."""
+        self.remote.may_exit = True
+        try:
+            yield
+        except SystemExit as error:
+            if not traceback_in_jail(error):
+                raise
+            raise pytest.UsageError(_explain_exit(error)) from None
+        finally:
+            self.remote.may_exit = False
+
+    def _note_place(self) -> None:
         if self.remote.conduct is not None:
-            self.remote.conduct.test = "" if shared else self._nodeid
+            self.remote.conduct.test = self.item.nodeid if self.item and not self.fixtures else ""
 
     def _judge(self) -> None:
         outcome, problem = self.remote.judge(), self.remote.failure
@@ -117,10 +132,20 @@ class FreshJails:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> _Wrapper[pytest.CollectReport]:
-        report = yield
-        if report.passed and self.keeps_compiled:
+        self.remote.may_exit = True
+        try:
+            report = yield
+        except SystemExit as error:
+            if not traceback_in_jail(error):
+                raise
+            report = pytest.CollectReport(collector.nodeid, "failed", _explain_exit(error), [])
+        finally:
+            self.remote.may_exit = False
+        if report.passed:
             self.remote.keep_compiled()
-        failure = self.remote.failure
+        refusals = self.remote.refusals.take()
+        failure = self.remote.failure or (CannotCross(refusals[0]) if refusals and report.passed else None)
+        self._add_rulings(report, refusals if failure is None else [str(failure)])
         if failure is not None:
             report.outcome, report.result = "failed", []
             report.longrepr = _explain(failure, "collection")
@@ -133,44 +158,60 @@ class FreshJails:
         return report
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self, request: pytest.FixtureRequest) -> _Wrapper[object]:
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> _Wrapper[object]:
         if request.scope == "function":
             return (yield)
         sent = self.remote.sent
         # Finalizers run last to first, so these two enclose the fixture's own.
         request.addfinalizer(self._after_wide_teardown)
-        self._shared(True)
+        self._enter(fixturedef)
         try:
             value = yield
             if self._temporary and isinstance(value, pytest.TempPathFactory):
                 self._temporary.roots.add(str(value.getbasetemp()))
             return value
         finally:
-            self._shared(False)
+            self._leave()
             if self.remote.sent != sent:
                 self.remote.commit()
-            request.addfinalizer(self._before_wide_teardown)
+            request.addfinalizer(lambda: self._before_wide_teardown(fixturedef))
 
-    def _before_wide_teardown(self) -> None:
+    def _enter(self, fixture: pytest.FixtureDef[Any]) -> None:
+        self.fixtures.append(fixture)
+        self._note_place()
+
+    def _leave(self) -> None:
+        self.fixtures.pop()
+        self._note_place()
+
+    def _before_wide_teardown(self, fixture: pytest.FixtureDef[Any]) -> None:
+        self._enter(fixture)
         if self.remote.changed:  # what the last test did must not outlast it
             self._judge()
             self.reset()
-        self._shared(True)
 
     def _after_wide_teardown(self) -> None:
-        self._shared(False)
+        self._leave()
         self.remote.commit()
 
     def _phase(self, *, judges_a_pass: bool) -> _Wrapper[None]:
-        error = None
+        error, remote = None, self.remote
+        remote.refusals.clear()
+        remote.in_test = remote.may_exit = True
         try:
             yield
         except (KeyboardInterrupt, pytest.exit.Exception):
             raise
         except BaseException as raised:
             error = raised
-        if judges_a_pass or error is not None or self.remote.failure is not None:
+        finally:
+            remote.in_test = remote.may_exit = False
+        if judges_a_pass or error is not None or remote.failure is not None:
             self._judge()
+        if remote.refusals and not (self._blamed or _expects_refusals(self.item)):
+            self._problem = self._problem or CannotCross(remote.refusals[0])
         self._phase_ended = True
         if self._blamed and isinstance(error, Killed | Misbehaved | JailError):
             return  # a fixture's teardown met the dead jail
@@ -184,8 +225,9 @@ class FreshJails:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> _Wrapper[None]:
-        self._nodeid, self._blamed, self._has_verdict = item.nodeid, False, False
-        self._shared(False)
+        self.item, self._blamed, self._has_verdict = item, False, False
+        self._note_place()
+        self.remote.rulings.clear()
         self._seeds.forget()
         if (spec := self.spec_for(item)) != self.spec:
             self.reset()
@@ -214,19 +256,40 @@ class FreshJails:
             self._blamed = True
             # An xfail may expect a kill. Nothing else turns one of these into a pass or a skip.
             if not (isinstance(problem, Killed) and hasattr(report, "wasxfail") and report.skipped):
-                raised = call.excinfo is not None and isinstance(call.excinfo.value, Misbehaved)
+                raised = call.excinfo is not None and isinstance(call.excinfo.value, Misbehaved | CannotCross)
                 if not (report.failed and raised):
                     report.longrepr = _explain(problem, report.when)
                     report.jail_problem = True  # type: ignore[attr-defined]
                 report.outcome = "failed"
                 vars(report).pop("wasxfail", None)
+        self._add_rulings(report, [] if problem is None else [str(problem)])
         if outcome is not None:
             self._has_verdict = True
             self.judged(item, report, outcome)
         if report.when == "teardown":
-            self._nodeid = ""
+            self.item = None
+            self._note_place()
             self.reset()
         return report
+
+    def _add_rulings(self, report: Any, problems: list[str]) -> None:
+        """Say where our rules, and not a wrong answer, may have failed it."""
+        if report.failed:
+            rulings = [printable(it) for it in self.remote.rulings.take()]
+            report.jail_rulings = [*dict.fromkeys([*problems, *rulings])]
+            if rulings and hasattr(report.longrepr, "addsection"):
+                report.longrepr.addsection("jail", "\n".join(rulings))
+
+
+def _expects_refusals(item: pytest.Item | None) -> bool:
+    """A test that names CannotCross means to catch it. Any other might pass because of it."""
+    code = getattr(getattr(item, "function", None), "__code__", None)
+    return code is not None and "CannotCross" in names_used(code)
+
+
+def _explain_exit(error: SystemExit) -> str:
+    code = printable(repr(error.code)[:200])
+    return f"the untrusted module raised SystemExit({code}) as it was imported\n{traceback_in_jail(error)}"
 
 
 def _explain(problem: Exception, when: str | None) -> str:

@@ -2,14 +2,20 @@
 
 import codecs
 import os
+import re
 import tempfile
 import time
 
 from pytest_jail.errors import JailError, SettingError
 from pytest_jail.grading.assignment import Assignment
-from pytest_jail.grading.results import Answer, Question, Sheet
+from pytest_jail.grading.chance import SameChances
+from pytest_jail.grading.own_time import OwnTime
+from pytest_jail.grading.reference import check_repeat, questions_passed
+from pytest_jail.grading.results import Answer, Finding, Question, Sheet
 from pytest_jail.grading.runner import RunnerError
-from pytest_jail.grading.sitting import Finding, Sitting
+from pytest_jail.grading.same_process import SameProcess
+from pytest_jail.grading.sitting import Exam, Sitting
+from pytest_jail.grading.witness import Shared
 from pytest_jail.remote.conduct import Conduct
 from pytest_jail.remote.files import Files, Unreadable, arrange, has_module
 from pytest_jail.remote.loading import untrusted_spec
@@ -20,88 +26,87 @@ from pytest_jail.text import printable
 from pytest_jail.verdicts import Outcome, Verdict
 
 _WITHHELD = "No details are shown, because the submission could have put a hidden test's data in them."
+_MISSING = re.compile(r"No such file or directory: '(?:\./)?([^']+)'|No module named '(\w+)'")
+_DENIED = re.compile(
+    r"Network is unreachable|failure in name resolution|Read-only file system|Operation not permitted"
+)
+_INPUT_AT_IMPORT = "input() was called at import; put such code under `if __name__ == '__main__':`"
 
 
 class Grader:
-    """Runs the reference solution at once. Raises SettingError if it does not pass."""
+    """Runs the reference solution at once. Raises SettingError if a test cannot be used."""
 
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
-        self._root = _lay_out(assignment)
+        root = _lay_out(assignment)
         settings = parse_settings(assignment.flags, assignment.base)
-        private = [*assignment.private, self._root]
-        self._spec = untrusted_spec(Spec(settings, cgroup=assignment.cgroup), assignment.modules, private)
-        self._conduct = Conduct(self._root)
+        private = [*assignment.private, root]
+        spec = untrusted_spec(Spec(settings, cgroup=assignment.cgroup), assignment.modules, private)
+        self._exam = Exam(assignment, root, spec, Conduct(root), SameChances(assignment.seed()), OwnTime())
         #: For the teacher.
         self.remarks: list[str] = []
-        reference = self._sitting(assignment.reference)
-        try:
-            reference.run(None)
-        except RunnerError as error:
-            raise SettingError(f"pytest cannot run the tests: {error}") from None
-        self._conduct.learning = False
-        self.questions = self._passed_by(reference)
-        self._needed = sorted(reference.imported)
+        #: The data files that every submission finds beside it, unless it has its own.
+        self._data: Files = {}
+        self._reference = self._run_reference(None)
+        self._exam.conduct.learning = False
+        self.questions = questions_passed(self._reference, self.remarks)
+        self._needed = sorted(self._reference.imported)
+        self._share_data()
 
         # Files with only hidden tests form a group of their own, of which shown tests' jails learn nothing.
         shown = self._shown = {it.file for it in self.questions if not it.hidden}
-        mixed = shown & {it.file for it in self.questions if it.hidden}
         self._groups = [
             group
             for in_shown_file in (True, False)
             if (group := [it.nodeid for it in self.questions if (it.file in shown) is in_shown_file])
         ]
-        leaky = sorted(mixed if assignment.same_process else mixed & reference.disclosing)
-        self._discreet = bool(leaky)
-        if leaky:
-            self.remarks.append(
-                f"{leaky[0]} has both shown and hidden tests, and a submission could learn the hidden "
-                "ones' data from it, so feedback gives only the line that failed; move them to their own file"
-            )
+        self._secrets: dict[Shared, bool] = {}
+        again = self._run_reference(self._groups)
+        check_repeat(again, self.questions)
+        if leaks := [it for q in self.questions if not q.hidden for it in self._leaks(again, q.nodeid)]:
+            self.remarks.append(_explain_leak(leaks[0]))
 
     def _sitting(self, files: Files) -> Sitting:
-        files = files | self._assignment.provided
-        return Sitting(self._assignment, self._root, self._spec, self._conduct, files)
+        kind = SameProcess if self._assignment.same_process else Sitting
+        return kind(self._exam, self._data | files | self._assignment.provided)
 
-    def _passed_by(self, reference: Sitting) -> list[Question]:
-        faults = [f"{file or 'the tests'}:\n{cause}" for file, (cause, _) in reference.unusable.items()]
-        questions, skipped = [], 0
-        for question in (Question(*it) for it in reference.collected):
-            finding = reference.findings.get(question.nodeid, Finding())
-            if finding.outcome == "passed":
-                questions.append(question)
-            elif finding.outcome == "skipped":
-                skipped += 1
+    def _run_reference(self, groups: list[list[str]] | None) -> Sitting:
+        reference = self._sitting(self._assignment.reference)
+        try:
+            reference.run(groups)
+        except RunnerError as error:
+            raise SettingError(f"pytest cannot run the tests: {error}") from None
+        return reference
+
+    def _share_data(self) -> None:
+        """A file beside the tests is the course's. One that only the reference has may be an answer."""
+        given = self._assignment
+        for name in sorted(self._exam.conduct.opened & given.reference.keys()):
+            if given.tests.get(name) == given.reference[name]:
+                self._data[name] = given.reference[name]
             else:
-                faults.append(f"{question.nodeid} {finding.outcome}:\n{_feedback(finding)}")
-        if faults:
-            more = f"\n\n... and {len(faults) - 3} more" if len(faults) > 3 else ""
-            for name in self._assignment.tests:
-                if f"No module named {name.removesuffix('.py')!r}" in faults[0]:
-                    more += f"\n\nA jail sees nothing of the tests' folder. To give it {name}, use --provide."
-            if "FileNotFoundError" in faults[0] and not self._assignment.share_tmp:
-                more += (
-                    "\n\nTo give it a data file, use --provide. For the tests' temporary files, --share-tmp."
+                self.remarks.append(
+                    f"the reference solution reads {name}, so a submission without that file may fail. "
+                    "Unless students hand it in, give it to all with --provide"
                 )
-            raise SettingError("the reference solution must pass first\n\n" + "\n\n".join(faults[:3]) + more)
-        if not questions:
-            raise SettingError(
-                "every test is skipped on the reference solution"
-                if skipped
-                else "no tests were found; pytest looks in files named test_*.py or *_test.py"
+
+    def _leaks(self, sitting: Sitting, step: str) -> list[Shared]:
+        """What had handed the solution values for a hidden test when this test or file ended."""
+        hidden = [it for it in self.questions if it.hidden]
+        if self._assignment.same_process:  # where it can read whatever files it was given
+            return [Shared(it.file) for it in hidden if it.file in self._shown]
+        files, witness = {it.file for it in self._reference.collected}, sitting.witness
+        tellers = witness.tellers[: witness.told_by.get(step)]
+        for teller in set(tellers) - self._secrets.keys():
+            self._secrets[teller] = any(
+                self._reference.witness.serves(teller, it.nodeid, files) for it in hidden
             )
-        if not reference.imported and not self._assignment.same_process:
-            names = ", ".join(self._assignment.modules)
-            raise SettingError(f"the tests import none of the reference solution's modules ({names})")
-        if skipped:
-            self.remarks.append(
-                f"tests left out because the reference solution skips or xfails them: {skipped}"
-            )
-        return questions
+        return [it for it in tellers if self._secrets[it]]
 
     def unreadable(self, reason: str) -> Sheet:
         note = f"The submission cannot be read: {printable(reason)}."
-        return Sheet(tuple(map(Answer, self.questions)), (note,), 0.0, self._assignment.same_process)
+        answers = tuple(map(Answer, self.questions))
+        return Sheet(answers, (note,), 0.0, self._assignment.same_process, remarks=(note,))
 
     def grade(self, handed_in: Files, *, script: bool = False) -> Sheet:
         started = time.monotonic()
@@ -112,28 +117,60 @@ class Grader:
             return self.unreadable(str(error))
         sitting = self._sitting(files)
         notes = [note for name in needed if (note := _obstacle(files, name))]
+        remarks = (*_guesses(handed_in, files, needed), *notes)
         try:
             sitting.run(self._groups)
         except (JailError, RunnerError) as error:
             return Sheet(trouble=printable(str(error)) or type(error).__name__)
-        for file, (cause, unaware) in sitting.unusable.items():
-            told = cause if unaware or (file in self._shown and not self._discreet) else _WITHHELD
+        for file, finding in sitting.unusable.items():
+            is_secret = self._leaks(sitting, file) or (
+                self._assignment.same_process and file not in self._shown
+            )
+            told = _WITHHELD if is_secret else finding.feedback()
+            told += f"\n{_INPUT_AT_IMPORT}" * ("reading from stdin while output is captured" in told)
             notes.append(f"Some tests could not start, because importing failed:\n{told}")
         answers = tuple(self._answer(question, sitting) for question in self.questions)
         seconds = round(time.monotonic() - started, 3)
-        return Sheet(answers, tuple(dict.fromkeys(notes)), seconds, self._assignment.same_process)
+        return Sheet(
+            answers, (*dict.fromkeys(notes),), seconds, self._assignment.same_process, remarks=remarks
+        )
 
     def _answer(self, question: Question, sitting: Sitting) -> Answer:
         finding = sitting.findings.get(question.nodeid, Finding())
         at_import = sitting.outcomes.get(question.file, Outcome(Verdict.OK))
         outcome = sitting.outcomes.get(question.nodeid, at_import)
-        feedback = ""
-        if finding.outcome != "passed" and not question.hidden:
-            if self._discreet:
-                place = "" if self._assignment.same_process else finding.place
-                finding = Finding(finding.outcome, place, _WITHHELD)
-            feedback = _feedback(finding)
-        return Answer(question, finding.outcome, outcome.verdict.value, outcome.usage, feedback)
+        credit = None if outcome.verdict.fatal else finding.credit
+        answer = Answer(question, finding.outcome, outcome.verdict.value, outcome.usage, credit=credit)
+        if answer.passed:
+            return answer
+        if question.hidden or question.error_text:
+            feedback = "" if question.hidden else question.error_text
+        elif self._leaks(sitting, question.nodeid):
+            feedback = Finding(
+                place="" if self._assignment.same_process else finding.place, cause=_WITHHELD
+            ).feedback()
+        else:
+            feedback = finding.feedback()
+        return answer._replace(feedback=feedback, rulings=self._rulings(question, sitting, outcome))
+
+    def _rulings(self, question: Question, sitting: Sitting, outcome: Outcome) -> tuple[str, ...]:
+        """Why a lost mark may be the doing of the jail, and not of a wrong answer."""
+        failed_import = next(
+            (it for file, it in sitting.unusable.items() if question.file.startswith(file)), None
+        )
+        finding = sitting.findings.get(question.nodeid) or failed_import
+        if finding is None:
+            return ("the test did not run: with this submission, its id or a file's tests are different",)
+        rulings = [*finding.rulings, *[outcome.message] * (outcome.verdict in (Verdict.PIDS, Verdict.DISK))]
+        rulings += [f"the jail refused something: {it}" for it in _DENIED.findall(finding.cause)]
+        for file, module in _MISSING.findall(finding.cause):
+            name, given = file or f"{module}.py", self._assignment
+            is_teachers = name in given.tests or name in given.reference
+            if is_teachers and name not in sitting.files and module not in self._needed:
+                rulings.append(f"it needs {name}, which it lacks and you have; --provide gives it to all")
+            elif file.startswith("/") and os.path.exists(file):
+                rulings.append(f"it needs {file}, which a jail does not show")
+        return (*dict.fromkeys(rulings),)
 
 
 def _lay_out(assignment: Assignment) -> str:
@@ -148,9 +185,28 @@ def _lay_out(assignment: Assignment) -> str:
     return os.path.join(parent, assignment.folder)
 
 
-def _feedback(finding: Finding) -> str:
-    output = f"It printed:\n{finding.output.rstrip()}" if finding.output.strip() else ""
-    return "\n".join(part for part in (finding.place, finding.cause, output) if part)
+def _explain_leak(shared: Shared) -> str:
+    if not shared.fixture:
+        cause = f"{shared.place or 'a hook'} has both shown and hidden tests or serves both"
+        fix = "move what is for the hidden tests to a file of their own"
+    else:
+        name = re.sub(r"^_(unittest|xunit)_(\w+?)_fixture_", r"\2 of ", shared.fixture)
+        cause = f"{name} calls the submission for both shown and hidden tests"
+        fix = "give the hidden tests a file and fixtures of their own, or set up anew for each test"
+    return (
+        f"{cause}. A submission could repeat the hidden tests' data in a shown one, so feedback gives only "
+        f"the line that failed. Fix: {fix}"
+    )
+
+
+def _guesses(handed_in: Files, files: Files, needed: list[str] | tuple[str, ...]) -> list[str]:
+    """Where the files were not handed in under the names that the tests import."""
+    guesses = []
+    for name in (f"{it}.py" for it in needed):
+        if name in files and name not in handed_in:
+            source = next(it for it, content in handed_in.items() if content is files[name])
+            guesses.append(f"{printable(source)} was taken as {name}.")
+    return guesses
 
 
 def _obstacle(files: Files, name: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from html import escape
 from urllib.parse import quote
 
+from pytest_jail.grading import audit
 from pytest_jail.grading.results import FORGEABLE, VERSION, Answer, Sheet
 from pytest_jail.text import printable
 from pytest_jail.verdicts import Verdict
@@ -15,6 +16,7 @@ _BINS = 10
 _SIGNS = {
     "passed": ("✓", "pass"),
     "failed": ("✗", "fail"),
+    "partial": ("½", "limit"),
     "error": ("!", "fail"),
     "skipped": ("s", "none"),
     "missing": ("-", "none"),
@@ -44,6 +46,7 @@ td.score { text-align: right; padding: 0 .6rem } td.reason { text-align: left; p
 .key b { font-weight: normal; margin-right: 1rem; white-space: nowrap }
 .pass { background: #2e9e5b38 } .fail { background: #d6404055 } .limit { background: #e0900070 }
 .none { background: var(--line) }
+dt { font-weight: bold; margin-top: .5rem } dd { margin-left: 1.5rem; overflow-wrap: anywhere }
 """
 
 
@@ -54,7 +57,7 @@ def _text(text: str) -> str:
 def _distribution(scores: list[float], full: float) -> str:
     """A bar for each score where they are few and whole, else for each tenth."""
     if 0 < full <= 20 and all(float(it).is_integer() for it in [full, *scores]):
-        counts = Counter(map(int, scores))
+        counts = Counter(min(max(int(it), 0), int(full)) for it in scores)
         labels = [str(score) for score in range(int(full) + 1)]
     else:
         counts = Counter(min(int(round(score / (full or 1) * _BINS, 9)), _BINS - 1) for score in scores)
@@ -67,25 +70,32 @@ def _distribution(scores: list[float], full: float) -> str:
     return f'<h2>Submissions by score</h2>\n<div class="bars">{bars}</div>'
 
 
-def _square(answer: Answer) -> str:
+def _square(answer: Answer | None) -> str:
+    if answer is None:  # it was graded on other tests
+        return "<td></td>"
     sign, colour = _SIGNS[answer.word]
     tip = "" if answer.passed else f' title="{_text(f"{answer.word}: {answer.feedback[:300]}".rstrip(": "))}"'
     return f'<td class="{colour}"{tip}>{sign}</td>'
 
 
-def _row(name: str, sheet: Sheet, width: int) -> str:
-    head = f'<th scope="row"><a href="./{quote(name)}/feedback.txt">{_text(name)}</a></th>'
+def _row(name: str, sheet: Sheet, nodeids: list[str]) -> str:
+    link = f'<a href="./{quote(name)}/feedback.txt" title="{_text(sheet.path)}">{_text(name)}</a>'
+    head, width = f'<th scope="row">{link}</th>', len(nodeids)
     if sheet.trouble:
         reason = _text(sheet.trouble[:300])
         return f'<tr>{head}<td class="reason none" colspan="{width + 1}">not graded: {reason}</td></tr>'
-    return f'<tr>{head}<td class="score">{sheet.score}</td>{"".join(map(_square, sheet.answers))}</tr>'
+    answers = {it.question.nodeid: it for it in sheet.answers}
+    squares = "".join(_square(answers.get(it)) for it in nodeids)
+    return f'<tr>{head}<td class="score">{sheet.score}</td>{squares}</tr>'
 
 
 def _grid(sheets: Mapping[str, Sheet], graded: list[Sheet]) -> str:
-    columns = [*zip(*(sheet.answers for sheet in graded), strict=True)]
-    heads, rates = "", ""
+    by_test: dict[str, list[Answer]] = {}
+    for answer in (answer for sheet in graded for answer in sheet.answers):
+        by_test.setdefault(answer.question.nodeid, []).append(answer)
+    heads, rates, columns = "", "", by_test.values()
     for column in columns:
-        nodeid, points, hidden = column[0].question
+        nodeid, points, hidden, *_ = column[0].question
         label = "hidden: " * hidden + nodeid.partition("::")[2]
         heads += (
             f'<th class="test" title="{_text(nodeid)}: {points:g} points"><span>{_text(label)}</span></th>'
@@ -97,12 +107,21 @@ def _grid(sheets: Mapping[str, Sheet], graded: list[Sheet]) -> str:
         for word, (sign, colour) in _SIGNS.items()
         if word in words
     )
-    rows = "\n".join(_row(name, sheet, len(columns)) for name, sheet in sheets.items())
+    rows = "\n".join(_row(name, sheet, [*by_test]) for name, sheet in sheets.items())
     return (
         f'<h2>Submissions by test</h2>\n<p class="key">{key}</p>\n<table><thead><tr><th>Submission</th>'
         f'<th>Score</th>{heads}</tr><tr class="rate"><th>Passed by</th><td></td>{rates}</tr></thead>\n'
         f"<tbody>\n{rows}\n</tbody></table>"
     )
+
+
+def _audit(sheets: Mapping[str, Sheet]) -> str:
+    items = "".join(
+        f"<dt>{_text(name)}</dt>" + "".join(f"<dd>{_text(it)}</dd>" for it in found) + "\n"
+        for name, sheet in sheets.items()
+        if (found := audit.entries(sheet))
+    )
+    return "<h2>Audit</h2>\n" + (f"<dl>\n{items}</dl>" if items else f"<p>{audit.NOTHING}</p>")
 
 
 def render(sheets: Mapping[str, Sheet]) -> str:
@@ -111,10 +130,10 @@ def render(sheets: Mapping[str, Sheet]) -> str:
     summary = f"{len(graded)} of {len(sheets)} submissions graded."
     parts = [f'<p class="warning">{FORGEABLE}</p>'] * any(sheet.forgeable for sheet in graded)
     if graded:
-        full, mean = graded[0].max_score, round(statistics.fmean(scores), 1)
+        full, mean = max(sheet.max_score for sheet in graded), round(statistics.fmean(scores), 1)
         summary += f" Mean {mean:g}, median {statistics.median(scores):g}, out of {full}."
         parts.append(_distribution(scores, full))
-    body = "\n".join([f"<h1>Grades</h1>\n<p>{summary}</p>", *parts, _grid(sheets, graded)])
+    body = "\n".join([f"<h1>Grades</h1>\n<p>{summary}</p>", *parts, _grid(sheets, graded), _audit(sheets)])
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
         f'<meta name="generator" content="pytest-jail grades, version {VERSION}">\n'

@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pytest_jail.verdicts import Usage
 
@@ -16,6 +16,19 @@ class Question(NamedTuple):
     nodeid: str
     points: float
     hidden: bool
+    #: It may earn its points without using the submission.
+    free: bool = False
+    #: From gradescope-utils' decorators. ``error_text`` takes the place of the feedback.
+    visibility: str = ""
+    number: str = ""
+    tags: tuple[str, ...] = ()
+    error_text: str = ""
+    description: str = ""
+
+    @classmethod
+    def of(cls, fields: Any) -> "Question":
+        question = cls(*fields)
+        return question._replace(tags=tuple(question.tags))
 
     @property
     def file(self) -> str:
@@ -32,18 +45,26 @@ class Answer(NamedTuple):
     usage: Usage = Usage()
     #: For the author. Always empty for a hidden test.
     feedback: str = ""
+    #: Partial credit, which counts whatever the outcome.
+    credit: float | None = None
+    #: For the teacher: the rules of ours that may have cost these points.
+    rulings: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:
-        return self.outcome == "passed"
+        return self.outcome == "passed" and self.score >= self.question.points
 
     @property
     def score(self) -> float:
-        return self.question.points if self.passed else 0
+        if self.credit is not None:
+            return total([self.credit])
+        return self.question.points if self.outcome == "passed" else 0
 
     @property
     def word(self) -> str:
         """The limit that failed it, or else its outcome."""
+        if self.outcome == "passed" and not self.passed:
+            return "partial" if self.score > 0 else "failed"
         return self.outcome if self.passed or self.verdict in ("ok", "throttled") else self.verdict
 
 
@@ -57,6 +78,10 @@ class Sheet(NamedTuple):
     forgeable: bool = False
     #: Our own failure, if there was one. There is then no score.
     trouble: str = ""
+    #: Where the submission lay.
+    path: str = ""
+    #: For the teacher: guesses about its files, and why the result may be out of date.
+    remarks: tuple[str, ...] = ()
 
     @property
     def score(self) -> float:
@@ -82,15 +107,34 @@ class Sheet(NamedTuple):
 
     @classmethod
     def from_json(cls, text: str) -> "Sheet":
-        answers, notes, *rest = json.loads(text)
-        return cls(
-            tuple(
-                Answer(Question(*question), outcome, verdict, Usage(*usage), feedback)
-                for question, outcome, verdict, usage, feedback in answers
+        """Fields are only ever added at the end, with a default, so every release's sheets load."""
+        sheet = cls(*json.loads(text))
+        answers = [Answer(*it) for it in sheet.answers]
+        return sheet._replace(
+            answers=tuple(
+                it._replace(question=Question.of(it.question), usage=Usage(*it.usage), rulings=(*it.rulings,))
+                for it in answers
             ),
-            tuple(notes),
-            *rest,
+            notes=tuple(sheet.notes),
+            remarks=tuple(sheet.remarks),
         )
+
+
+class Finding(NamedTuple):
+    """How one test ended."""
+
+    outcome: str = "missing"
+    #: The test's line that failed, the exception, and what was printed.
+    place: str = ""
+    cause: str = ""
+    output: str = ""
+    credit: float | None = None
+    rulings: tuple[str, ...] = ()
+
+    def feedback(self) -> str:
+        output = f"It printed:\n{self.output.rstrip()}" if self.output.strip() else ""
+        rulings = [f"Note: {it}." for it in self.rulings if it not in self.cause]
+        return "\n".join(part for part in (self.place, self.cause, *rulings, output) if part)
 
 
 def total(points: list[float]) -> float:

@@ -3,15 +3,14 @@
 A session for each submission means that nothing a test module keeps can pass from one to the next.
 It costs little, because pytest and its plugins are imported once. The events are:
 
-    ("collected", [(nodeid, points, hidden), ...])
-    ("unusable", file, cause)                          it could not be imported; "" is a conftest.py
+    ("collected", [question, ...])
+    ("unusable", file, cause, rulings)      it could not be imported; "" is a conftest.py
     ("started", nodeid)
-    ("finished", nodeid, outcome, place, cause, output)
+    ("finished", nodeid, finding)
 """
 
 import io
 import linecache
-import math
 import os
 import sys
 import traceback
@@ -24,9 +23,12 @@ from typing import Any
 
 import pytest
 
+from pytest_jail.grading import marks
+from pytest_jail.grading.results import Finding
+from pytest_jail.remote.callers import UNPATCHED
 from pytest_jail.remote.errors import traceback_in_jail
-from pytest_jail.values import suggest
 
+__builtins__ = UNPATCHED
 #: Plugins that report, reorder, repeat, distribute or time tests. Grading does all that its own way.
 _UNWANTED = (
     "pytest_jail xdist pytest_cov pytest_html pytest_metadata pytest_randomly random_order pytest_sugar "
@@ -34,14 +36,14 @@ _UNWANTED = (
 )
 _UNUSED = (
     "cacheprovider unraisableexception threadexception faulthandler junitxml pastebin stepwise setuponly "
-    "setupplan doctest terminalprogress"
+    "setupplan terminalprogress"
 )
 _OPTIONS = (
     "--disable-plugin-autoload --override-ini=addopts= --continue-on-collection-errors --capture=sys "
     "--tb=native --color=no --no-header --no-summary --quiet"
 )
 _TEXT_LIMIT = 4000
-#: Lists of node ids. Every fixture is torn down between one list and the next.
+#: Lists of node ids. Every fixture is torn down after one list, and only then is the next one collected.
 Groups = Sequence[Sequence[str]]
 
 
@@ -70,45 +72,39 @@ def _describe(error: BaseException) -> str:
     return shorten(traceback_in_jail(error) or text)
 
 
-def _worth(item: pytest.Item) -> tuple[str, float, bool]:
-    given: dict[str, Any] = {"points": 1, "hidden": False}
-    marks = [*item.iter_markers("grade")]
-    nearest = [mark for mark in getattr(getattr(item, "callspec", None), "marks", ()) if mark in marks]
-    for mark in reversed([*nearest, *marks]):
-        if mark.args:
-            raise pytest.UsageError(f"{item.nodeid}: pytest.mark.grade takes keywords, such as points=3")
-        for name in mark.kwargs.keys() - given.keys():
-            raise pytest.UsageError(f"{item.nodeid}: pytest.mark.grade has no {name}; {suggest(name, given)}")
-        given.update(mark.kwargs)
-    points, hidden = given["points"], given["hidden"]
-    if type(points) not in (int, float) or not math.isfinite(points) or points < 0:
-        raise pytest.UsageError(f"{item.nodeid}: points={points!r} must be a number, zero or more")
-    if type(hidden) is not bool:
-        raise pytest.UsageError(f"{item.nodeid}: hidden={hidden!r} must be True or False")
-    return item.nodeid, points, hidden
+def is_named(nodeid: str, name: str) -> bool:
+    """Whether this is that test, or lies in that folder, file or class."""
+    return nodeid == name or nodeid.startswith((f"{name}::", f"{name}[", f"{name}/"))
+
+
+def files_of(group: Sequence[str]) -> list[str]:
+    return [*dict.fromkeys(it.partition("::")[0] for it in group)]
 
 
 class _Narrator:
-    def __init__(self, root: str, wanted: Groups | None, emit: Callable[..., object]) -> None:
+    def __init__(
+        self, root: str, wanted: Groups | None, left_out: Collection[str], emit: Callable[..., object]
+    ) -> None:
         self._root = root
-        self._wanted = wanted
+        self._pending = None if wanted is None else [*wanted]
+        self._left_out = left_out
         self._emit = emit
         self._causes: dict[str, str] = {}
-        self._outcome = self._place = self._cause = self._output = ""
-        self._groups: list[list[pytest.Item]] = []
+        self._finding = Finding()
+        self._items: list[pytest.Item] = []
         self.conftest_failed = False
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self) -> Generator[None, None, None]:
         try:
             return (yield)
         except Exception as error:
             self.conftest_failed = True
-            self._emit("unusable", "", _describe(error.__cause__ or error))
+            self._emit("unusable", "", _describe(error.__cause__ or error), ())
             raise
 
     def pytest_configure(self, config: pytest.Config) -> None:
-        for marker in ("grade", "jail", "nojail"):
+        for marker in marks.MARKS:
             config.addinivalue_line("markers", marker)
 
     def pytest_exception_interact(self, node: pytest.Collector, call: Any, report: object) -> None:
@@ -120,70 +116,97 @@ class _Narrator:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
             cause = report.longrepr if isinstance(report.longrepr, str) else self._causes.get(report.nodeid)
-            self._emit("unusable", report.nodeid.partition("::")[0], cause or "it could not be collected")
+            file, rulings = report.nodeid.partition("::")[0], getattr(report, "jail_rulings", ())
+            self._emit("unusable", file, cause or "it could not be collected", tuple(rulings))
 
     @pytest.hookimpl(trylast=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         by_id = {item.nodeid: item for item in items}
-        wanted = self._wanted
-        if wanted is None:
+        if self._pending is None:
             # Hidden tests go last, so that what their fixtures send in is never repeated for a shown one.
-            worths = sorted(map(_worth, by_id.values()), key=lambda it: it[2])
-            self._emit("collected", worths)
-            wanted = [[nodeid for nodeid, *_ in worths]]
-        self._groups = [[by_id[nodeid] for nodeid in group if nodeid in by_id] for group in wanted]
-        items[:] = [item for group in self._groups for item in group]
+            questions = sorted(marks.questions(config, [*by_id.values()]), key=lambda it: it.hidden)
+            self._emit("collected", [tuple(it) for it in questions])
+            wanted: Sequence[str] = [
+                it.nodeid for it in questions if not any(is_named(it.nodeid, name) for name in self._left_out)
+            ]
+        else:
+            wanted = self._pending.pop(0)
+        items[:] = self._items = [by_id[nodeid] for nodeid in wanted if nodeid in by_id]
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtestloop(self) -> bool:
-        for group in self._groups:
-            for item, following in zip_longest(group, group[1:]):
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        while True:
+            for item, following in zip_longest(self._items, self._items[1:]):
                 item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
-        return True
+            if not self._pending:
+                return True
+            os.chdir(self._root)
+            try:
+                session.perform_collect([os.path.join(self._root, it) for it in files_of(self._pending[0])])
+            except pytest.UsageError:  # "found no collectors", after a conftest.py could not be imported
+                if not session.testsfailed:
+                    raise
+                return True
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
-        self._outcome = self._place = self._cause = self._output = ""
+        self._finding = Finding()
         self._emit("started", nodeid)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, call: Any) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: Any
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if not report.passed and not self._cause:
+        found, has_problem = self._finding, hasattr(report, "jail_problem")
+        if not report.passed and not found.cause:
             error = call.excinfo.value if call.excinfo else None
-            self._cause = _describe(error) if error else ""
-            if isinstance(report.longrepr, str) and (not error or hasattr(report, "jail_problem")):
-                self._cause = shorten(report.longrepr)
+            cause, place = _describe(error) if error else "", ""
+            if isinstance(report.longrepr, str) and (not error or has_problem):
+                cause = shorten(report.longrepr)
+            elif type(item).__name__ == "DoctestItem":
+                cause = shorten(str(report.longrepr).replace(self._root + "/", ""))
             for frame, line in traceback.walk_tb(error.__traceback__ if error else None):
-                if (path := frame.f_code.co_filename).startswith(self._root + "/"):
+                if (path := frame.f_code.co_filename).startswith(self._root + "/") and line:
                     source = linecache.getline(path, line).strip()
-                    self._place = f"{os.path.relpath(path, self._root)}, line {line}: {source}"
+                    place = f"{os.path.relpath(path, self._root)}, line {line}: {source}"
+            found = found._replace(place=place, cause=cause)
+        if (credit := marks.take_partial_credit(item)) is not None:
+            found = found._replace(credit=credit)
+        self._finding = found._replace(rulings=(*found.rulings, *getattr(report, "jail_rulings", ())))
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._output = report.capstdout + report.capstderr
-        if self._outcome in ("failed", "error"):
-            return
-        if report.failed:
-            self._outcome = "failed" if report.when == "call" else "error"
+        outcome = self._finding.outcome
+        if outcome in ("failed", "error"):
+            pass
+        elif report.failed:
+            outcome = "failed" if report.when == "call" else "error"
         elif report.skipped:
-            self._outcome = "skipped"
+            outcome = "skipped"
         elif report.when == "call" and not hasattr(report, "context"):  # which a subtest's report has
-            self._outcome = "passed"
+            outcome = "passed"
+        self._finding = self._finding._replace(outcome=outcome, output=report.capstdout + report.capstderr)
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
-        output = "" if self._outcome == "passed" else shorten(self._output)
-        self._emit("finished", nodeid, self._outcome or "missing", self._place, self._cause, output)
+        found = self._finding
+        output = "" if found.outcome == "passed" and found.credit is None else shorten(found.output)
+        self._emit("finished", nodeid, tuple(found._replace(output=output)))
 
 
 def run_tests(
     root: str,
-    files: Collection[str],
+    target: str,
     wanted: Groups | None,
     emit: Callable[..., object],
     plugins: Sequence[object] = (),
+    left_out: Collection[str] = (),
 ) -> None:
-    """Run the tests ``wanted`` from ``files`` under ``root``, in that order. None is all, with an event."""
-    narrator = _Narrator(root, wanted, emit)
+    """Run the tests ``wanted`` under ``root``, in that order.
+
+    None is all those of the file ``target``, or of the folder, apart from ``left_out``. It adds an event.
+    """
+    narrator = _Narrator(root, wanted, left_out, emit)
+    files = [target] if wanted is None else files_of(wanted[0])
     arguments = [f"--rootdir={root}", f"--confcutdir={root}", *_OPTIONS.split()]
     arguments += [f"-pno:{name}" for name in _UNUSED.split()] + [os.path.join(root, it) for it in files]
     modules, path, here, said = set(sys.modules), [*sys.path], os.getcwd(), io.StringIO()
@@ -195,10 +218,10 @@ def run_tests(
         os.chdir(here)
         sys.path[:] = path
         for name in sys.modules.keys() - modules:
-            if str(getattr(sys.modules[name], "__file__", "")).startswith(root + "/"):
+            if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(root + "/"):
                 del sys.modules[name]
     if status == pytest.ExitCode.INTERRUPTED and "KeyboardInterrupt" in said.getvalue()[-2000:]:
         raise KeyboardInterrupt
     expected = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
     if status not in expected and not narrator.conftest_failed:
-        raise RunnerError(said.getvalue().strip()[-1500:].removeprefix("ERROR: "))
+        raise RunnerError(said.getvalue().strip()[-3000:].rpartition("\nERROR: ")[2].removeprefix("ERROR: "))

@@ -9,6 +9,7 @@ import queue
 import resource
 import signal
 import sys
+import tempfile
 from typing import Any
 
 import psutil
@@ -51,6 +52,8 @@ class _Desk:
             return {"refused": str(error)}
         except JailError as error:
             return {"broken": str(error)}
+        except OSError as error:
+            return {"broken": f"{error.strerror}: {error.filename or tempfile.gettempdir()}"}
         finally:
             self._busy = False
 

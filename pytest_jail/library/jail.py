@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from subprocess import PIPE
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from pytest_jail.errors import JailError, SettingError
 from pytest_jail.sandbox import runtime  # noqa: F401  first, since it says what is wrong on other systems
@@ -204,10 +204,18 @@ class Jail:
         job.go_on_in_thread()
         return Command(args, job, files, self)
 
-    def load(self, name: str, *, source: str | bytes | None = None, path: FilePath | None = None) -> Any:
+    def load(
+        self,
+        name: str,
+        *,
+        source: str | bytes | None = None,
+        path: FilePath | None = None,
+        stdin: str | bytes | IO[Any] | None = None,
+    ) -> Any:
         """Import a module in the jail, and return a stand-in for it through which only data passes.
 
-        Limits that were not set get the stricter defaults for untrusted code.
+        ``stdin`` is its input: text, bytes, or a stream such as ``sys.stdin``. Limits that were not set get
+        the stricter defaults for untrusted code.
         """
         from pytest_jail.remote.loading import load, untrusted_spec
 
@@ -223,7 +231,7 @@ class Jail:
             self._spec = spec
             live = self._started()
             live.touched = True
-            loaded = load(live.cell, name, source, path)
+            loaded = load(live.cell, name, source, path, stdin)
             live.modules.append(loaded)
         return loaded.module
 

@@ -1,6 +1,6 @@
 /*
- * Gather one argument of chosen audit events. A hook written in Python would be called for every event, id()
- * included, which nearly doubles the time of copy.deepcopy.
+ * Listen for chosen audit events. A hook written in Python would be called for every event, id() included,
+ * which nearly doubles the time of copy.deepcopy.
  */
 #include <dlfcn.h>
 #include <string.h>
@@ -13,6 +13,8 @@ static struct {
     PyObject *set;
 } gathered[MOST_EVENTS];
 static int gathering;
+/* The list [prefixes, function] of call_on_audit_events, or NULL. */
+static PyObject *listener;
 
 /* Only values whose hash runs no Python, and which keep nothing else alive. */
 static int is_simple(PyObject *value)
@@ -25,8 +27,22 @@ static int is_simple(PyObject *value)
     return 1;
 }
 
+static int tell_listener(const char *name, PyObject *arguments)
+{
+    for (const char *prefix = PyBytes_AsString(PyList_GetItem(listener, 0)); *prefix; prefix += strlen(prefix) + 1) {
+        if (*name != *prefix || strncmp(name, prefix, strlen(prefix)))
+            continue;
+        PyObject *result = PyObject_CallFunction(PyList_GetItem(listener, 1), "sO", name, arguments);
+        Py_XDECREF(result);
+        return result ? 0 : -1;
+    }
+    return 0;
+}
+
 static int on_event(const char *name, PyObject *arguments, void *unused)
 {
+    if (listener && tell_listener(name, arguments))
+        return -1;
     for (int i = 0; i < gathering; i++) {
         if (*name != *gathered[i].name || strcmp(name, gathered[i].name))
             continue;
@@ -38,22 +54,42 @@ static int on_event(const char *name, PyObject *arguments, void *unused)
     return 0;
 }
 
-/* From now on, add that argument of the event to the set, until it holds `most`. Returns 0 or -1. */
-static int gather_audit_event(const char *name, size_t position, uintptr_t set, size_t most)
+static int start_listening(void)
 {
     /* The stable ABI leaves this function out, but every CPython has it. */
     int (*add_hook)(void *, void *) = dlsym(RTLD_DEFAULT, "PySys_AddAuditHook");
-    if (!add_hook || gathering == MOST_EVENTS || strlen(name) >= sizeof gathered->name)
+    int result = gathering || listener ? 0 : add_hook ? add_hook(on_event, NULL) : -1;
+    PyErr_Clear();
+    return result;
+}
+
+/* From now on, add that argument of the event to the set, until it holds `most`. Returns 0 or -1. */
+static int gather_audit_event(const char *name, size_t position, uintptr_t set, size_t most)
+{
+    if (gathering == MOST_EVENTS || strlen(name) >= sizeof gathered->name)
         return -1;
     PyGILState_STATE lock = PyGILState_Ensure();
-    int result = gathering ? 0 : add_hook(on_event, NULL);
+    int result = start_listening();
     if (result == 0) {
         strcpy(gathered[gathering].name, name);
         gathered[gathering].position = position;
         gathered[gathering].most = most;
         gathered[gathering++].set = Py_NewRef((PyObject *)set);
     }
-    PyErr_Clear();
+    PyGILState_Release(lock);
+    return result;
+}
+
+/*
+ * `list` is [prefixes, function], and its items may be replaced later. From now on, call function(name, arguments)
+ * for each event whose name starts with one of the prefixes: bytes, with a zero after each. Returns 0 or -1.
+ */
+static int call_on_audit_events(uintptr_t list)
+{
+    PyGILState_STATE lock = PyGILState_Ensure();
+    int result = start_listening();
+    if (result == 0)
+        listener = Py_NewRef((PyObject *)list);
     PyGILState_Release(lock);
     return result;
 }

@@ -22,11 +22,14 @@ builder.cdef(
                   int twice);
     const char *fork_for_each(int socket, const char *own, size_t size, int hooks, size_t *length);
     int gather_audit_event(const char *name, size_t position, uintptr_t set, size_t most);
+    int call_on_audit_events(uintptr_t list);
+    enum form { FORM_OTHER, FORM_LIST, FORM_DICT, FORM_ITERABLE };
+    int find_changed(uintptr_t table, uintptr_t changed, uintptr_t unused);
     """
 )
 builder.set_source(
     "pytest_jail.native._native",
-    '#include "fork.c"\n#include "audit.c"\n'
+    '#include "fork.c"\n#include "audit.c"\n#include "compare.c"\n'
     'static const unsigned char init_program[] = {\n#include "jail-init.inc"\n};',
     define_macros=[("Py_LIMITED_API", "0x030A0000")],
     libraries=["dl"],

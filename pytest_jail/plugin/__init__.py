@@ -33,7 +33,7 @@ def pytest_load_initial_conftests(
     from pytest_jail.plugin.shared_files import shared_files
 
     activation.before_conftests(early_config)
-    with shared_files(early_config).opening():
+    with shared_files(early_config).opening(), activation.importing_conftests(early_config):
         yield
     options.refuse_unknown_flags(parser, args)
 

@@ -1,6 +1,7 @@
 """Which plugins a run needs, and the earliest moment at which each is known to be needed."""
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import pytest
@@ -22,6 +23,11 @@ def before_conftests(config: pytest.Config) -> None:
     if options.jails_workers(config):
         # pytest-cov decides here whether it will have workers' data to combine.
         _imply_one_worker(config.known_args_namespace)
+
+
+def importing_conftests(config: pytest.Config) -> AbstractContextManager[None]:
+    untrusted = config.pluginmanager.get_plugin(UNTRUSTED)
+    return untrusted.importing() if untrusted else nullcontext()
 
 
 def before_main(config: pytest.Config) -> None:

@@ -37,6 +37,10 @@ class UntrustedModules(FreshJails):
             self._names, files, self._spec(options.run_settings(config)), share_tmp=self._share_tmp
         )
         config.add_cleanup(self.close)
+        tests = [os.path.dirname(it) if os.path.isfile(it) else it for it in _test_paths(config)]
+        homes = [str(config.rootpath), str(config.invocation_params.dir), *tests]
+        self.remote.guard.homes = tuple(map(os.path.realpath, homes))
+        self.remote.source.originals = _originals(submission, files)
 
     def _spec(self, settings: Settings) -> Spec:
         if settings not in self._specs:
@@ -92,6 +96,13 @@ def _test_paths(config: pytest.Config) -> list[str]:
     asked = config.known_args_namespace.file_or_dir or config.getini("testpaths") or ["."]
     paths = [os.path.realpath(here / arg.partition("::")[0]) for arg in asked]
     return [path for path in paths if os.path.exists(path)]
+
+
+def _originals(submission: str, files: Files) -> dict[str, str]:
+    """Where the module's Python files lie, if in a folder. The tests could come upon them there."""
+    top = os.path.realpath(submission)
+    paths = {name: f"{top}/{name}" for name in files if name.endswith(".py")}
+    return {name: it for name, it in paths.items() if os.path.isfile(it) and os.path.realpath(it) == it}
 
 
 def _read(config: pytest.Config, submission: str, names: list[str]) -> Files:

@@ -18,9 +18,10 @@ _T = TypeVar("_T")
 def require_plain(value: _T) -> _T:
     """A module's answer as plain data, with subclasses of plain types replaced by those types.
 
+    A generator, ``map`` or ``re.Match`` in it can be iterated or tested for truth, and equals nothing.
     Raises Misbehaved if it holds any other object of the module's.
     """
-    from pytest_jail.remote.conduct import as_plain
+    from pytest_jail.remote.proxies.mute import as_plain
 
-    plain: _T = as_plain(value, {})
+    plain: _T = as_plain(value)
     return plain

@@ -8,33 +8,34 @@
 So neither a busy machine, nor throttling, nor a debugger between calls, can use it up.
 """
 
+import _socket
 import codecs
 import os
-import socket
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from io import FileIO
-from time import monotonic
 from typing import NoReturn
 
 from pytest_jail.errors import JailError
-from pytest_jail.remote.codec import HEADER, MAX_BYTES
+from pytest_jail.remote.codec.wire import HEADER, MAX_BYTES
 from pytest_jail.remote.errors import Misbehaved
 from pytest_jail.sandbox.cell import Cell
 from pytest_jail.sandbox.environment import minimal_environment
-from pytest_jail.sandbox.watch import Watch
+from pytest_jail.sandbox.watch import Watch, monotonic
 from pytest_jail.sandbox.zygote import Zygote
 from pytest_jail.text import printable
 from pytest_jail.verdicts import Outcome, Verdict
 
 __tracebackhide__ = True
-SERVER = "pytest_jail.remote.server:prepare"
+SERVER = "pytest_jail.remote.serving.server:prepare"
 _CHANNEL = 3
 _FIRST_READ = 1 << 16
 #: How often a long call's wait for a core is read.
 _SAMPLE_SECONDS = 0.1
+#: A replay that is quiet and shorter than this is not worth a verdict of its own.
+_NEGLIGIBLE_SECONDS = 0.05
 #: Each of these libraries' threads would count against ``pids``.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -61,7 +62,10 @@ class Connection:
         self.cell = cell
         #: Drop what is printed, as when calls are repeated.
         self.quiet = False
-        self._charged = 0.0
+        #: The seconds that repeated calls have taken. They count against no test.
+        self.repeated_seconds = 0.0
+        self._has_printed = False
+        self._charged = self._cpu_taken = 0.0
         self._allowance = allowance
         self._received = 0
         self._watch: Watch | None = None
@@ -72,17 +76,19 @@ class Connection:
         with ExitStack() as ours, ExitStack() as theirs:
             if owns_cell:
                 ours.enter_context(cell)
-            self._socket, peer = socket.socketpair()
-            ours.enter_context(self._socket)
-            fds = {_CHANNEL: theirs.enter_context(peer).fileno()}
+            self._socket, peer = _socket.socketpair()  # the socket module may be patched to refuse
+            ours.callback(self._socket.close)
+            theirs.callback(peer.close)
+            peer.setblocking(True)
+            fds = {_CHANNEL: peer.fileno()}
             self._pipes: dict[int, Callable[[bytes], None]] = {}
             for number, stream in ((1, "stdout"), (2, "stderr")):
                 reader, fds[number] = os.pipe()
                 ours.callback(os.close, reader)
                 theirs.callback(os.close, fds[number])
                 self._pipes[reader] = self._sink(stream)
-            environment = _ONE_THREAD | minimal_environment(cell)
-            self._process = _zygote(entry, os.getpid()).fork(cell, env=environment, cwd="/", fds=fds)
+            self.variables = _ONE_THREAD | minimal_environment(cell)
+            self._process = _zygote(entry, os.getpid()).fork(cell, env=self.variables, cwd="/", fds=fds)
             self._socket.setblocking(False)
             self._fd = [self._socket.fileno()]
             self._resources = ours.pop_all()
@@ -91,7 +97,7 @@ class Connection:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
         def write(data: bytes) -> None:
-            stream = getattr(sys, name)
+            stream, self._has_printed = getattr(sys, name), True
             if not self.quiet and stream is not None:
                 text = decoder.decode(data)
                 # What a test captures must be exact; what may reach a terminal must be harmless.
@@ -150,6 +156,35 @@ class Connection:
         seconds, self._charged = self._charged, 0.0
         return seconds
 
+    def take_usage(self) -> tuple[float, int]:
+        """The jail's CPU time since this was last asked, and its peak memory."""
+        try:
+            counters = self.cell.counters()
+        except OSError:
+            return 0.0, 0
+        seconds, self._cpu_taken = counters.cpu_seconds - self._cpu_taken, counters.cpu_seconds
+        return max(seconds, 0.0), counters.peak_memory_bytes
+
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        """For calls that were made before, in another jail. They print nothing, and the limits count anew."""
+        charged, self.quiet, self._has_printed = self.take_charge(), True, False
+        try:
+            yield
+        finally:
+            seconds, self._charged, self.quiet = self.take_charge(), charged, False
+            self.repeated_seconds += seconds
+        if self._has_printed or seconds > _NEGLIGIBLE_SECONDS:
+            outcome = self._finish(completed=True)
+            if outcome.verdict.fatal:
+                self._ended = outcome
+                raise (outcome.verdict.error or JailError)(outcome.message)
+
+    @property
+    def has_worked(self) -> bool:
+        """Whether there is anything to judge."""
+        return self._ended is not None or self._watch is not None
+
     def _die(self, timed_out: str = "") -> NoReturn:
         outcome = self._finish(completed=bool(timed_out))
         if timed_out and not outcome.verdict.fatal:
@@ -176,7 +211,7 @@ class Connection:
         rest: bytes | memoryview = data
         while True:
             try:
-                sent = self._socket.send(rest, socket.MSG_NOSIGNAL)
+                sent = self._socket.send(rest, _socket.MSG_NOSIGNAL)
             except BlockingIOError:
                 sent = 0
             except ConnectionError:

@@ -6,11 +6,12 @@ import site
 import sys
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any
+from typing import IO, Any
 
 from pytest_jail.errors import SettingError
 from pytest_jail.remote.connection import Connection
 from pytest_jail.remote.files import Unreadable, arrange, has_module, is_script, read_files
+from pytest_jail.remote.lent.streams import Input
 from pytest_jail.remote.session import FOLDER, Session
 from pytest_jail.sandbox.cell import Cell
 from pytest_jail.sandbox.spec import Spec
@@ -66,7 +67,11 @@ class Loaded:
 
 
 def load(
-    cell: Cell, name: str, source: str | bytes | None = None, path: str | os.PathLike[str] | None = None
+    cell: Cell,
+    name: str,
+    source: str | bytes | None = None,
+    path: str | os.PathLike[str] | None = None,
+    stdin: str | bytes | IO[Any] | None = None,
 ) -> Loaded:
     """Import a module in ``cell``, from its source or from a file, folder or zip archive."""
     check_name(name)
@@ -85,6 +90,10 @@ def load(
         raise SettingError("load() needs either source=, as text or bytes, or path=")
     session = Session((name,), files, lambda: Connection(cell, owns_cell=False), folder=f"{FOLDER}-{name}")
     try:
+        if isinstance(stdin, str | bytes):
+            session.request("descriptor", stdin.encode() if isinstance(stdin, str) else stdin)
+        elif stdin is not None:
+            session.surroundings.stdin = Input(stdin)
         session.request("import", name)
     except BaseException:
         session.close()

@@ -4,35 +4,47 @@ Whatever was sent up to the last ``commit`` is kept. After ``reset``, the next r
 jail and sends all that again first, so the proxies made until then mean the same in the new jail.
 """
 
-import builtins
-import contextlib
 import os
 import sys
 import threading
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from types import BuiltinFunctionType
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from pytest_jail.errors import JailError, Killed
-from pytest_jail.remote import codec, lent_objects
+from pytest_jail.remote.callers import UNPATCHED, is_callers
+from pytest_jail.remote.codec import wire
+from pytest_jail.remote.codec.plain import CODES
 from pytest_jail.remote.conduct import Conduct
 from pytest_jail.remote.connection import Connection
-from pytest_jail.remote.errors import CannotCross, Misbehaved
-from pytest_jail.remote.importer import RemoteModule
-from pytest_jail.remote.mirrors import is_standard
-from pytest_jail.remote.outside import OutsideCodec, Saved
-from pytest_jail.remote.plain import CODES
+from pytest_jail.remote.errors import CannotCross, Exited, Misbehaved, Reasons
+from pytest_jail.remote.in_step import confinement, patches
+from pytest_jail.remote.in_step.measures import Measures
+from pytest_jail.remote.in_step.surroundings import Surroundings
+from pytest_jail.remote.lent import questions
+from pytest_jail.remote.lent.streams import Input
+from pytest_jail.remote.outside_codec import OutsideCodec, Saved
+from pytest_jail.remote.proxies.modules import RemoteModule
+from pytest_jail.remote.proxies.objects import is_remote
+from pytest_jail.remote.source.copy import SourceCopy
+from pytest_jail.remote.source.doctests import Doctests
+from pytest_jail.remote.source.guard import Guard
 from pytest_jail.text import printable
 from pytest_jail.verdicts import Outcome
 
+__builtins__ = UNPATCHED
 __tracebackhide__ = True
 #: Where the module's files are in the jail, and its working directory.
 FOLDER = "/tmp/submission"
 _MOST_COMPILED = 16 << 20
+#: A test may lower the recursion limit to see that the module does not recurse. Our own code needs this much.
+_OWN_FRAMES = 400
 _ANSWERS = ("return", "raise", "refuse")
 #: The requests that run the module's own code.
-_ESCORTED = frozenset({"call", "special", "getattr", "setattr", "import"})
+_ESCORTED = frozenset({"call", "special", "getattr", "setattr", "import", "take", "example", "await", "exit"})
+#: These hand the module a value whatever their arguments are.
+_DISCLOSING = frozenset({"setattr", "set_random", "take_files", "patch", "variables", "descriptor"})
+_get_limit, _set_limit = sys.getrecursionlimit, sys.setrecursionlimit
 
 
 class Escort(Protocol):
@@ -44,9 +56,17 @@ class Escort(Protocol):
     def restore(self, saved: Any) -> None: ...
 
 
+class Observer(Protocol):
+    def used(self) -> None:
+        """The caller has asked something of the module, or read its source."""
+
+    def told(self) -> None:
+        """The module is about to be handed a value."""
+
+
 class Commit(NamedTuple):
     log: tuple[tuple[bytes, str], ...]
-    print_patched: bool
+    imported: frozenset[str]
     codec: Saved
     escorts: tuple[object, ...]
 
@@ -58,37 +78,59 @@ class Session:
         files: Mapping[str, bytes],
         connect: Callable[[], Connection],
         *,
-        replays: bool = False,
+        for_tests: bool = False,
         conduct: Conduct | None = None,
         folder: str = FOLDER,
-        escorts: Sequence[Escort] = (),
     ) -> None:
+        """``for_tests``: a run of tests owns it, which replays what is committed and catches SystemExit."""
         self.names = names
         self.conduct = conduct
         self.codec = OutsideCodec(self)
         self.connection: Connection | None = None
         #: Why this jail is of no more use. Every later request raises it again.
         self.failure: Exception | None = None
-        #: How many requests have handed the module a value.
-        self.disclosures = 0
+        #: What the caller asked for and could not be done faithfully, even if it caught the CannotCross.
+        self.refusals = Reasons()
+        #: Where our rules, and not the module, decided something. They may explain a failure.
+        self.rulings = Reasons()
+        self.is_for_tests = for_tests
+        self.exit_class = SystemExit if for_tests else Exited
+        #: A test or its fixtures are running, and whether anybody would catch a SystemExit.
+        self.in_test, self.may_exit = False, not for_tests
+        self.observer: Observer | None = None
+        self.recursion_limit = 0
+        self.undo = ExitStack()
         self._connect = connect
-        self._escorts = escorts
         seed = int.from_bytes(os.urandom(7), "little")
         listed = [part for entry in files.items() for part in entry]
-        self._start = codec.frame(["start", None, folder, seed, [~CODES[tuple], None, [*names]], *listed])
+        start = ["start", None, folder, seed, bool(conduct and conduct.learning)]
+        self._start = wire.frame([*start, [~CODES[tuple], None, [*names]], *listed])
         #: Bytes that mean nothing out here. See ``keep_compiled``.
         self._compiled: list[bytes] = []
         self._modules: dict[str, RemoteModule] = {}
+        #: The modules that have been imported in any jail, in order, and in this one.
+        self._imported: dict[str, None] = {}
+        self._imported_here: frozenset[str] = frozenset()
+        self._raising_warnings: set[bytes] = set()
         self._lock = threading.RLock()
         self._depth = 0
-        self._print_patched = False
         #: Each message sent, and the verb that it got back.
-        self._log: list[tuple[bytes, str]] | None = [] if replays else None
-        self.committed = self._state()
+        self._log: list[tuple[bytes, str]] | None = [] if for_tests else None
+        self.source = SourceCopy(self, files, folder)
+        self.guard = Guard(self)
+        self.doctests = Doctests(self)
+        self.surroundings = Surroundings(self, files)
+        self._measures = Measures(self)
+        self._escorts: list[Escort] = [self.surroundings, self._measures]
+        self._committed = self._state()
+
+    def add_escort(self, escort: Escort) -> None:
+        self._escorts.append(escort)
+        self._committed = self._state()
 
     def _state(self) -> Commit:
         escorts = tuple(it.save() for it in self._escorts)
-        return Commit(tuple(self._log or ()), self._print_patched, self.codec.save(), escorts)
+        return Commit(tuple(self._log or ()), self._imported_here, self.codec.save(), escorts)
 
     def module(self, name: str) -> RemoteModule:
         if name.partition(".")[0] not in self.names:
@@ -99,6 +141,14 @@ class Session:
 
     def permits(self, act: str) -> bool:
         return self.conduct is None or self.conduct.permits(act)
+
+    def note_use(self) -> None:
+        if self.observer is not None:
+            self.observer.used()
+
+    def refuse(self, reason: str) -> NoReturn:
+        self.refusals.add(reason)
+        raise CannotCross(reason) from None
 
     @property
     def imported(self) -> set[str]:
@@ -113,208 +163,265 @@ class Session:
     @property
     def changed(self) -> bool:
         """Whether anything has happened since the last commit."""
-        return self.failure is not None or self.sent > len(self.committed.log)
+        return self.failure is not None or self.sent > len(self._committed.log)
 
     def commit(self) -> None:
         """Make all that has happened part of every later jail."""
         if self.failure is None and self._log is not None and self.changed:
-            self.committed = self._state()
+            with patches.lifted():
+                self._committed = self._state()
 
     def keep_compiled(self) -> None:
         """Spare later jails the compiling. This one could put into the code whatever it has been told."""
         if self.connection is not None and self.changed and self.failure is None:
-            with contextlib.suppress(Exception):  # a failure stays in self.failure
-                entries = [it for it in self.request("compiled") if type(it) is bytes]
+            with suppress(Exception), patches.lifted():  # a failure stays in self.failure
+                entries = [it for it in self.exchange("compiled") if type(it) is bytes]
                 if sum(map(len, self._compiled + entries)) < _MOST_COMPILED and len(entries) < 10_000:
                     self._compiled += entries
 
-    def reset(self, to: Commit | None = None) -> None:
-        """End the jail, and go back to the last commit, or to another one."""
-        with self._lock:
-            if self._log is not None and (to or self.changed):
-                log, self._print_patched, saved, escorts = self.committed = to or self.committed
+    def reset(self) -> None:
+        """End the jail, and go back to the last commit."""
+        with self._lock, patches.lifted() if self.connection or self.changed else nullcontext():
+            if self._log is not None and self.changed:
+                log, self._imported_here, saved, escorts = self._committed
                 self._log, self.failure = [*log], None
                 self.codec.restore(saved)
                 for escort, state in zip(self._escorts, escorts, strict=True):
                     escort.restore(state)
             if self.connection is not None:
+                self._measures.count()
                 self.connection.close()
                 self.connection = None
 
     def close(self) -> None:
-        self.reset()
+        with self.undo:
+            self.reset()
         self.failure = JailError("the untrusted module's jail has been closed")
 
     def judge(self) -> Outcome | None:
         """The verdict on what the jail has done since it was last judged, if it has done anything."""
-        return self.connection.judge() if self.connection else None
+        if self.connection is None or not self.connection.has_worked:
+            return None
+        with patches.lifted():
+            return self.connection.judge()
 
     def call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.disclosures += bool(args or kwargs)
         try:
             return self.request("call", target, tuple(kwargs.items()) if kwargs else None, *args)
         except StopIteration as error:
             # It would quietly cut short a test's all(map(function, cases)).
             if isinstance(target, type) or target._jail_origin:
+                self.rulings.add("a function's StopIteration arrives as a RuntimeError")
                 raise RuntimeError("the function raised StopIteration") from error
             raise
 
     def request(self, verb: str, *values: Any) -> Any:
         """Have the inside do one thing, and serve its questions meanwhile."""
         with self._lock:
-            if not self._escorts or self._depth or self.codec.busy or self.failure or verb not in _ESCORTED:
-                return self.exchange(verb, *values)
-            for escort in self._escorts:
-                escort.before(self, values)
+            limit, was_confined = _get_limit(), self._depth and confinement.state.is_confined
+            if limit < _OWN_FRAMES:
+                _set_limit(limit + _OWN_FRAMES)
+            if was_confined:
+                confinement.state.is_confined = False
             try:
-                return self.exchange(verb, *values)
+                patches.lift()
+                if self._depth or self.codec.busy or self.failure:
+                    return self.exchange(verb, *values)
+                self.recursion_limit = limit
+                return self._outermost(verb, values)
             finally:
-                for escort in () if self.failure else self._escorts:
-                    escort.after(self)
+                patches.lower()
+                if was_confined:
+                    confinement.state.is_confined = True
+                if limit < _OWN_FRAMES:
+                    _set_limit(limit)
 
-    def exchange(self, verb: str, *values: Any) -> Any:
-        """A request with no escorts."""
-        with self._lock:
-            if self.failure is not None:
-                raise type(self.failure)(*self.failure.args)
-            if self.codec.busy:
-                raise CannotCross("an object in the jail was used while a value was crossing")
-            if (type(builtins.print) is BuiltinFunctionType) is self._print_patched:
-                self._print_patched = not self._print_patched
-                self.exchange("printer", self._print_patched)
-            if self.conduct is not None and verb in ("getattr", "call"):
-                self.conduct.refuse_stray(values[0])
-            data = self.codec.dumps(verb, values)
-            self._depth += 1
+    def _outermost(self, verb: str, values: tuple[Any, ...]) -> Any:
+        self.note_use()
+        if self.connection is None:  # first, since that looks for patches in more places
+            self.connected()
+        if len(self._imported) > len(self._imported_here):
+            self._import_again(values[0] if verb == "import" else None)
+        escorts = self._escorts if verb in _ESCORTED else ()
+        for escort in escorts:
+            escort.before(self, values)
+        try:
+            result = self.exchange(verb, *values)
+        finally:
+            for escort in () if self.failure else escorts:
+                escort.after(self)
+        if verb == "import":
+            self._imported[values[0]] = None
+            self._imported_here |= {values[0]}
+        return result
+
+    def _import_again(self, wanted: str | None) -> None:
+        """What an earlier test imported is still imported for this one, so importing it says nothing."""
+        for name in [it for it in self._imported if it not in self._imported_here and it != wanted]:
+            self._imported_here |= {name}
             try:
-                answer, result = self._converse(data, (verb, *values[:1]))
-            except (Killed, JailError, Misbehaved) as error:
+                with self.connected().repeating():
+                    self.exchange("import", name)
+            except (Killed, JailError) as error:
                 self.fail(error)
-            except BaseException as error:
-                self.failure = Misbehaved(f"a call into the jail was cut short by {type(error).__name__}")
+            except (Exception, SystemExit):
+                if self.failure is not None:
+                    raise
+
+    def exchange(self, verb: str, *values: Any, is_trial: bool = False) -> Any:
+        """A request with no escorts, made while the patches are lifted. A trial may fail to cross."""
+        if self.failure is not None:
+            raise type(self.failure)(*self.failure.args)
+        if self.codec.busy:
+            raise CannotCross("an object in the jail was used while a value was crossing")
+        if self.conduct is not None and verb in ("getattr", "call"):
+            self.conduct.refuse_stray(values[0])
+        connection, updated = self.connection or self.connected(), self.codec.updated
+        try:
+            data = self.codec.dumps(verb, values)
+        except CannotCross as error:
+            if is_trial:
                 raise
-            finally:
-                self._depth -= 1
-                if not self._depth:
-                    self.codec.shared.end_crowded()
-                    if self.connection is not None:
-                        self.connection.rest()
-            if answer == "return":
-                return result
-            if answer == "refuse":
-                raise CannotCross(printable(str(result)[:1000]))
-            if not isinstance(result, Exception):
-                self.fail(Misbehaved("the untrusted module broke the protocol: it raised no exception"))
-            if getattr(type(result), "_jail_exits", False):
-                name = (
-                    f"{type(result).__name__}({', '.join(printable(repr(it)[:200]) for it in result.args)})"
-                )
-                failure = Misbehaved(f"the untrusted module raised {name}, which can only fail a test")
-                failure.__context__ = result.__context__
-                self.fail(failure)
-            raise result
+            self.refuse(str(error))
+        if self.observer is not None and (updated != self.codec.updated or _discloses(verb, values)):
+            self.observer.told()
+        self._depth += 1
+        try:
+            answer, result = self._converse(connection, data, (verb, *values[:1]))
+        except (Killed, JailError, Misbehaved) as error:
+            self.fail(error)
+        except BaseException as error:
+            self.failure = Misbehaved(f"a call into the jail was cut short by {type(error).__name__}")
+            raise
+        finally:
+            self._depth -= 1
+            if not self._depth:
+                connection.rest()
+        if answer == "return":
+            return result
+        if answer == "refuse":
+            self.refuse(printable(str(result)[:1000]))
+        raise self.raisable(result)
+
+    def raisable(self, error: object) -> BaseException:
+        """An exception from the jail, unless it could steer the run."""
+        is_lent = id(error) in self.codec.numbers
+        if not (isinstance(error, Exception | SystemExit) or (isinstance(error, BaseException) and is_lent)):
+            self.fail(Misbehaved("the untrusted module broke the protocol: it raised no exception"))
+        if getattr(type(error), "_jail_exits", False) or (
+            isinstance(error, SystemExit) and not self.may_exit
+        ):
+            name = f"{type(error).__name__}({', '.join(printable(repr(it)[:200]) for it in error.args)})"
+            failure = Misbehaved(f"the untrusted module raised {name}, which can only fail a test")
+            failure.__context__ = error.__context__
+            self.fail(failure)
+        return error
 
     def fail(self, error: Exception) -> NoReturn:
         self.failure = self.failure or error
         raise error.with_traceback(None)
 
-    def _converse(self, data: bytes, request: tuple[Any, ...]) -> tuple[str, Any]:
-        connection = self.connection or self._open()
+    def _converse(self, connection: Connection, data: bytes, request: tuple[Any, ...]) -> tuple[str, Any]:
         while True:
-            reply = connection.exchange(data)
+            reply = self._reply_to(connection, data)
             try:
                 verb, values = self.codec.loads(reply)
                 if self._log is not None:
                     self._log.append((data, verb))
-                serve, result = (None, values[0]) if verb in _ANSWERS else (_QUESTIONS[verb], None)
+                result = values[0]
+                if verb not in _ANSWERS and verb not in questions.QUESTIONS:
+                    raise ValueError("an unknown verb")
                 if self.conduct is not None:
                     result = self.conduct.check(request, verb, result, self.codec.arrivals)
-            except Misbehaved:
-                raise
             except CannotCross as error:
                 raise Misbehaved(f"the untrusted module's answer was refused: {error}") from None
             except Exception as error:
-                if error is self.failure:  # raised by a signal's handler
-                    raise
-                reason = f"{type(error).__name__}: {printable(str(error)[:100])}"
-                raise Misbehaved(f"the untrusted module broke the protocol ({reason})") from None
+                raise self._broken_protocol(error) from None
             finally:
                 self.codec.arrivals.clear()
-            if serve is None:
+            if verb in _ANSWERS:
                 return verb, result
             del reply
-            try:
-                data = self.codec.dumps("return", [serve(self, *values)])
-            except Exception as error:
-                if self.failure is not None:
-                    raise self.failure from None
-                data = self.codec.dumps("raise", [error])
+            data = self._answer(verb, values)
 
-    def _open(self) -> Connection:
-        connection = self.connection = self._connect()
-        connection.send(self._start + codec.frame(["compiled", None, *self._compiled]))
-        connection.quiet = True
-        for data, verb in self._log or ():
-            reply = connection.exchange(data)
+    def _broken_protocol(self, error: Exception) -> Exception:
+        if error is self.failure:  # raised by a signal's handler
+            return error
+        reason = f"{type(error).__name__}: {printable(str(error)[:100])}"
+        return Misbehaved(f"the untrusted module broke the protocol ({reason})")
+
+    def _reply_to(self, connection: Connection, data: bytes) -> bytes | bytearray:
+        """The next message that is no notice."""
+        while (reply := connection.exchange(data)).startswith(wire.NOTICE):
             try:
-                same = codec.verb_of(reply) == verb
-            except Exception:
-                same = False
-            if not same:
+                if connection.quiet:
+                    raises = bytes(reply) in self._raising_warnings
+                elif raises := questions.hear_notice(self, *wire.unpack(reply)[1]):
+                    self._raising_warnings.add(bytes(reply))
+            except Exception as error:
+                raise self._broken_protocol(error) from None
+            data = wire.frame([raises])
+        return reply
+
+    def _answer(self, verb: str, values: list[Any]) -> bytes:
+        is_confined = False
+        try:
+            lent, role = self.codec.lent[values[0]]
+            answerer = questions.answerer(verb, lent, role, values[1:])
+            is_call = values[1:3] == ["call", "__call__"] if role == "mock" else True
+            is_confined = values[0] in self.codec.confined or not is_call
+            with self._confining(lent) if is_confined else nullcontext():
+                patches.lower()
+                try:
+                    answer = answerer()
+                finally:
+                    patches.lift()
+            if self.observer is not None:
+                self.observer.told()
+            with self.codec.confining(is_confined):
+                return self.codec.dumps("return", [answer])
+        except BaseException as error:
+            if self.failure is not None:
+                raise self.failure from None
+            if not (isinstance(error, Exception | SystemExit) or is_callers(type(error).__module__)):
+                raise
+            if isinstance(error, CannotCross):
+                self.refusals.add(str(error))
+            with self.codec.confining(is_confined):
+                return self.codec.dumps("raise", [error])
+
+    def _confining(self, fake: object) -> Any:
+        around = self.surroundings
+        return confinement.confined(fake, around.redirects(self), around.variables(), self.refuse)
+
+    def connected(self) -> Connection:
+        """The jail's connection. A fresh jail is first told all that has been committed."""
+        if self.connection is not None:
+            return self.connection
+        try:
+            with patches.lifted():
+                connection = self.connection = self._connect()
+                connection.send(self._start + wire.frame(["compiled", None, *self._compiled]))
+                if self._log:
+                    with connection.repeating():
+                        self._replay(connection, self._log)
+        except (Killed, JailError, Misbehaved) as error:
+            self.fail(error)
+        except BaseException as error:
+            self.failure = JailError(f"the jail's start was cut short by {type(error).__name__}: {error}")
+            raise
+        return connection
+
+    def _replay(self, connection: Connection, log: list[tuple[bytes, str]]) -> None:
+        for data, verb in log:
+            if not wire.has_verb(self._reply_to(connection, data), verb):
                 raise Misbehaved(
                     "the untrusted module behaved differently in this test's fresh jail when the calls made "
                     "at import or by wider fixtures were repeated there"
                 )
-        connection.quiet = False
-        return connection
-
-    def _lent(self, number: int, role: str) -> Any:
-        value, its_role = self.codec.lent[number]
-        if role != its_role:
-            raise TypeError("that was not lent for this")
-        return value
-
-    def _serve_call(self, number: int, keywords: Any, *args: object) -> object:
-        return self._lent(number, "call")(*args, **dict(keywords or ()))
-
-    def _serve_use(self, number: int, act: str, name: str, keywords: Any, *args: object) -> object:
-        return lent_objects.use(self._lent(number, "object"), act, name, keywords, args)
-
-    def _serve_next(self, number: int) -> object:
-        return next(self._lent(number, "iterator"))
-
-    def _serve_input(self, prompt: object) -> tuple[object] | None:
-        if type(builtins.input) is BuiltinFunctionType:
-            return None
-        try:
-            return (builtins.input(prompt),)
-        except TypeError:
-            if prompt != "":
-                raise
-            return (builtins.input(),)
-
-    def _serve_read(self, size: int) -> str:
-        return "" if _stdin_is_the_runners() else str(sys.stdin.read(size))
-
-    def _serve_readline(self, size: int) -> str:
-        return "" if _stdin_is_the_runners() else str(sys.stdin.readline(size))
-
-    def _serve_print(self, keywords: Any, *args: object) -> None:
-        if self._print_patched:
-            builtins.print(*args, **{name: it for name, it in keywords if name in ("sep", "end", "flush")})
-
-    def _serve_warn(self, message: str, category: type, filename: str, line: int) -> None:
-        # xdist's controller imports and calls the class that a warning names, so that is never a mirror.
-        real = next(it for it in type.mro(category) if is_standard(it) and issubclass(it, Warning))
-        place = f"<{printable(filename[:200])}>"
-        warnings.warn_explicit(printable(message[:2000]), real, place, int(line), "untrusted")
 
 
-def _stdin_is_the_runners() -> bool:
-    """The module may read only what a test has put in place of the real input, or of pytest's stand-in."""
-    return sys.stdin is sys.__stdin__ or type(sys.stdin).__name__ == "DontReadFromInput"
-
-
-_QUESTIONS: dict[str, Callable[..., object]] = {
-    name.removeprefix("_serve_"): it for name, it in vars(Session).items() if name.startswith("_serve_")
-}
+def _discloses(verb: str, values: tuple[Any, ...]) -> bool:
+    if verb in ("call", "special", "original"):
+        return (verb != "special" and values[1] is not None) or not all(map(is_remote, values[2:]))
+    return verb in _DISCLOSING or (verb == "stdin" and not isinstance(values[0], Input | None))

@@ -9,6 +9,7 @@ from pytest_jail.sandbox.host import within
 #: Where the executable is shown under a foreign root.
 FOREIGN_PYTHON = "/.host/python"
 _SYSTEM_PREFIXES = ("/usr", "/usr/local")
+_PACKAGE_FOLDERS = ("/site-packages", "/dist-packages")
 
 
 def _prefixes() -> set[str]:
@@ -32,7 +33,7 @@ def paths(home: str, *, foreign: bool) -> set[str]:
         if is_mixed(prefix):
             library = os.path.join(prefix, sys.platlibdir)
             found.update(it for it in sys.path if it.startswith(os.path.join(library, "python")))
-            found.update(it for it in sys.path if within(it, prefix) and it.endswith("-packages"))
+            found.update(it for it in sys.path if within(it, prefix) and it.endswith(_PACKAGE_FOLDERS))
             found.add(os.path.join(prefix, "pyvenv.cfg"))
         else:
             found.add(prefix)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import pytest_jail
-from pytest_jail.remote import codec
+from pytest_jail.remote.codec import wire
 from pytest_jail.remote.errors import CannotCross, Misbehaved
 from pytest_jail.remote.session import Session
 
@@ -73,7 +73,7 @@ def test_stop_iteration_does_not_cut_a_check_short(load):
 
 
 @pytest.mark.parametrize(
-    "error", ["SystemExit(0)", "KeyboardInterrupt", "GeneratorExit", "__import__('unittest').SkipTest('x')"]
+    "error", ["BaseException", "KeyboardInterrupt", "GeneratorExit", "__import__('unittest').SkipTest('x')"]
 )
 def test_an_exception_that_would_steer_the_run_is_a_failure_for_good(load, error):
     it = load(f"def f(): raise {error}\ndef g(): pass")
@@ -110,6 +110,11 @@ def test_waiting_for_a_core_does_not_count_against_the_timeout(load):
     ("code", "message"),
     [
         ("x = []\n    for _ in range(60): x = [x, x]\n    return x", "repeats itself"),
+        ("x = []\n    for i in range(200): x = [x, x] if i < 60 else [x]\n    return x", "repeats itself"),
+        (
+            "x = ()\n    for _ in range(200_000): x = (x,)\n    return x",
+            "tuples nested more than 110,000 deep",
+        ),
         ("return {k * (2**61 - 1) for k in range(2000)}", "keys with one hash"),
         ("return __import__('decimal').Decimal('1e999999999')", "exponent beyond"),
     ],
@@ -124,14 +129,14 @@ def test_a_small_answer_that_would_stall_the_caller_is_refused(load, code, messa
     [
         b"\xff\xff\xff\xff",
         b"\x01\0\0\0\xc1",
-        codec.frame(["return", None, [codec.NAMED, "eval"]]),
-        codec.frame(["return", None, [codec.MODULE, "os"]]),
-        codec.frame(["return", None, [codec.IMPORTED, "os", "system"]]),
-        codec.frame(["return", None, [codec.LENT, 0]]),
-        codec.frame(["raise", None, [codec.ERROR, 1, [codec.NAMED, "SystemExit"], None]]),
-        codec.frame(["raise", None, "text"]),
-        codec.frame(["import", None, "os"]),
-        codec.frame(["return", None, 1]) * 2,
+        wire.frame(["return", None, [wire.NAMED, "eval"]]),
+        wire.frame(["return", None, [wire.MODULE, "os"]]),
+        wire.frame(["return", None, [wire.IMPORTED, "os", "system"]]),
+        wire.frame(["return", None, [wire.LENT, 0]]),
+        wire.frame(["raise", None, [wire.ERROR, 1, [wire.NAMED, "SystemExit"], None]]),
+        wire.frame(["raise", None, "text"]),
+        wire.frame(["import", None, "os"]),
+        wire.frame(["return", None, 1]) * 2,
     ],
 )
 def test_a_forged_message_is_refused(load, message):
@@ -143,10 +148,10 @@ def test_a_forged_message_is_refused(load, message):
 class Scripted:
     """A connection that gives one prepared answer."""
 
-    quiet = False
+    quiet = has_worked = False
 
     def __init__(self, answer):
-        self.answers = [codec.frame(["return", None, None])[4:], answer]
+        self.answers = [wire.frame(["return", None, None])[4:], answer]
 
     def exchange(self, data):
         return self.answers.pop()
@@ -156,26 +161,29 @@ class Scripted:
 
     rest = close = send
 
+    def take_usage(self):
+        return 0, 0
+
 
 def random_node(draw, depth=0):
     if depth > 3 or draw.random() < 0.35:
         words = ["", "int", "ValueError", "list", "solution", "builtins", "__eq__", "exits", "<f8", "(1,)"]
         return draw.choice([None, True, 0, 1, 2, -1, 2**63, 0.5, b"12345678", *words])
-    tag = draw.choice([draw.randrange(-40, 40), draw.randrange(100, 109), None])
+    tag = draw.choice([draw.randrange(-40, 40), draw.randrange(100, 113), None])
     return [*[tag] * (tag is not None), *(random_node(draw, depth + 1) for _ in range(draw.randrange(5)))]
 
 
 def test_random_messages_give_a_value_or_a_refusal_and_import_nothing():
     draw, modules, values = random.Random(5), set(sys.modules), 0
     for _ in range(10_000):
-        base = [[codec.NAMED, draw.choice(["int", "list", "ValueError", "range", "object"])]]
+        base = [[wire.NAMED, draw.choice(["int", "list", "ValueError", "range", "object"])]]
         news = [[1, ["solution", "C", "C"], base, ["__eq__"], [], None]]
-        extras = draw.choice([None, [news, [], []], random_node(draw)])
+        extras = draw.choice([None, [news, [], [], []], random_node(draw)])
         answer = bytearray(msgpack.packb([draw.choice(["return", "refuse"]), extras, random_node(draw)]))
         if draw.random() < 0.2:
             answer[draw.randrange(len(answer))] = draw.randrange(256)
         session = Session(("solution",), {}, lambda answer=answer: Scripted(answer))
-        with contextlib.suppress(Misbehaved, CannotCross):
+        with contextlib.suppress(Misbehaved, CannotCross), contextlib.closing(session):
             session.request("call")
             values += 1
     assert 500 < values < 9_000

@@ -90,6 +90,14 @@ def test_the_module_changes_the_same_objects(it):
     assert it.has_cycle(head)
 
 
+def test_a_linked_list_of_100_000_nodes(it):
+    node, values = it.reverse(chain(range(100_000))), []
+    while node:
+        values.append(node.value)
+        node = node.next
+    assert values == list(range(100_000))[::-1]
+
+
 def test_methods_properties_and_constants_are_the_real_ones(it):
     node = chain([4, 5])
     assert it.run("lambda n: (n.values(), n.double, n.limit, type(n).__name__)", node) == (
@@ -133,8 +141,6 @@ def test_what_is_not_wholly_the_tests_own_cannot_cross(it, request):
     for value in (Worker(), TestSomething(), request, colour.RED, object(), Node(threading.Lock())):
         with pytest.raises(CannotCross, match="object cannot cross into the jail"):
             it.run("id", value)
-    with pytest.raises(CannotCross, match="nested more than 300 deep"):
-        it.reverse(chain(range(200)))
     with pytest.raises(Exception, match="cannot cross to a copy"):
         it.run("lambda n: copy.copy(n).values()", Node(1))
 

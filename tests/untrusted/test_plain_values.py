@@ -5,6 +5,7 @@ import array
 import collections
 import datetime as dt
 import io
+import itertools
 import math
 import types
 from collections import ChainMap, Counter, OrderedDict, defaultdict, deque
@@ -16,7 +17,7 @@ import numpy as np
 import pytest
 
 from pytest_jail import Jail
-from pytest_jail.remote import codec
+from pytest_jail.remote import require_plain
 from pytest_jail.remote.errors import CannotCross
 
 SOURCE = """
@@ -156,16 +157,89 @@ def test_a_subclass_of_a_plain_type_is_its_plain_value_with_its_own_methods(it):
     assert it.run("result = collections.defaultdict(lambda: 7)")["x"] == 7
 
 
-def nested(depth):
-    value = []
-    for _ in range(depth):
-        value = [value]
-    return value
+Cell = collections.namedtuple("Cell", "value rest")
+LINKS = {
+    "list": lambda value, rest: [value, rest],
+    "tuple": lambda value, rest: (value, rest),
+    "dict": lambda value, rest: {0: value, 1: rest},
+    "named tuple": Cell,
+    "tuples in lists": lambda value, rest: (value, rest) if value % 50 else [value, rest],
+}
+
+
+def linked(link, length):
+    head = None
+    for value in range(length):
+        head = link(value, head)
+    return head
+
+
+def values_of(head):
+    values = []
+    while head:
+        values.append(head[0])
+        head = head[1]
+    return values
+
+
+@pytest.mark.parametrize("link", LINKS)
+def test_a_linked_list_of_100_000_crosses_both_ways(it, link):
+    code = "result = None\nwhile x: result, x = type(x)(*a) if hasattr(x, 'rest') and (a := (x[0], result)) "
+    code += "else {0: x[0], 1: result} if type(x) is dict else type(x)((x[0], result)), x[1]"
+    backwards = it.run(code, x=linked(LINKS[link], 100_000))
+    assert values_of(backwards) == values_of(require_plain(backwards)) == list(range(100_000))
+
+
+def test_a_deep_container_keeps_its_cycles_and_is_changed_in_place(it):
+    nodes = [{"value": value} for value in range(5000)]
+    for before, after in itertools.pairwise(nodes):
+        before["next"], after["previous"] = after, before
+    last = it.run("while 'next' in x: x = x['next']\nx['previous']['value'] = 'seen'\nresult = x", x=nodes[0])
+    assert last is nodes[-1] and nodes[-2]["value"] == "seen"
+    node = it.run("result = x = {}\nfor _ in range(5000): x['next'] = x = {'previous': x}")
+    for _ in range(5000):
+        assert node["next"]["previous"] is node
+        node = node["next"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [1] * 200_000,
+        lambda: dict.fromkeys(range(30_000)),
+        lambda: set(range(30_000)),
+        lambda: deque(range(30_000)),
+        lambda: bytearray(200_000),
+        lambda: [[0] for _ in range(3000)],
+    ],
+)
+def test_a_large_container_stays_shared_too(it, make):
+    items = make()
+    box, size = it.Box(items), len(items)
+    crowd = [it.Box([]) for _ in range(300)], [[] for _ in range(300)]
+    it.echo(crowd)
+    items.pop(0) if isinstance(items, dict) else items.pop()
+    assert box.size() == size - 1
+    it.run("box.items.clear()", box=box)
+    assert len(items) == 0
+
+
+def test_what_nobody_holds_is_not_kept_in_step(it):
+    class Node:
+        def __init__(self, following):
+            self.following = following
+
+    links = it._jail_session.codec.shared.by_number
+    for _ in range(3):
+        it.echo(0)
+    before = len(links)
+    for _ in range(50):
+        it.run("pass", x=[[(1, [2])], {3: Node(Node(Node([])))}], y=linked(LINKS["list"], 100))
+    assert len(links) <= before + 10
 
 
 def test_large_and_deep_values_cross_up_to_the_limits(it):
     assert bool(it.run("result = list(range(10**6))") == list(range(10**6)))
-    assert it.echo(nested(codec.MAX_DEPTH)) == nested(codec.MAX_DEPTH)
     assert it.echo(10**100_000) == 10**100_000
 
 
@@ -175,7 +249,7 @@ def test_large_and_deep_values_cross_up_to_the_limits(it):
         ("result = bytes(65 << 20)", "more than 64 MiB"),
         ("result = [0] * 10_000_010", "more than 10,000,000 items"),
         ("result = 1 << 10**7", "an int of more than"),
-        ("result = []\nfor _ in range(400): result = [result]", "nested more than 300 deep"),
+        ("result = 0\nfor _ in range(400): result = frozenset([result])", "nested more than 300 deep"),
     ],
 )
 def test_a_result_past_a_limit_is_refused_and_the_module_lives_on(it, code, message):
@@ -192,6 +266,8 @@ def test_what_cannot_cross_says_so(it):
         for value in (Mine(), [file], {"module": math}):
             with pytest.raises(CannotCross, match="object cannot cross into the jail"):
                 it.echo(value)
-    with pytest.raises(CannotCross, match="nested more than 300 deep"):
-        it.echo(nested(5000))
+        box = it.Box(items := [])
+        items.append(file)
+        with pytest.raises(CannotCross, match="a container that both sides hold has it now"):
+            box.size()
     assert it.echo([1]) == [1]

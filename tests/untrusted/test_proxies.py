@@ -5,6 +5,7 @@ import asyncio
 import collections.abc
 import copy
 import dataclasses
+import functools
 import gc
 import inspect
 import io
@@ -227,7 +228,7 @@ def test_callbacks(it):
     assert it.in_threads(lambda x: it.apply(abs, -x), range(40)) == list(range(40))
     assert it.attempt(throw, LookupError) == it.attempt(throw, Mine) == ("x",)
     with pytest.raises(AttributeError, match="can only be called"):
-        it.apply(getattr, spy, "call_args")
+        it.apply(getattr, functools.partial(abs), "func")
     assert it.take(2, iter("abc")) == ["a", "b"]
     with pytest.raises(Mine) as caught:
         it.apply(throw)
@@ -257,7 +258,7 @@ def test_the_console(it, capsys, monkeypatch):
     with mock.patch("builtins.input", return_value="Bo") as asked, mock.patch("builtins.print") as printed:
         it.greet()
     asked.assert_called_once_with("Name? ")
-    printed.assert_called_once_with("Hello,", "Bo")
+    assert printed.call_args_list == [mock.call("Hello,", "Bo"), mock.call("bye", file=mock.ANY)]
     with pytest.warns(DeprecationWarning, match="old"):
         it.warn()
 

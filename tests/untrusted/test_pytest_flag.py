@@ -31,7 +31,7 @@ def stamp():
 def hog(): return len(b"x" * (200 << 20))
 def child_hogs(): subprocess.run([sys.executable, "-c", "b'x' * (200 << 20)"])
 def skip(): raise unittest.SkipTest("no")
-def leave(): sys.exit(0)
+def leave(): raise KeyboardInterrupt
 def greet(): print("hello", input())
 def shout(): print("\\x1b[2J"); raise ValueError("\\x1b[2J")
 def test_planted(): pass

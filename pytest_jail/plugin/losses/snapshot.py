@@ -26,6 +26,7 @@ _MOST_OBJECTS, _MOST_ITEMS, _NEWEST_ITEMS, _DEEPEST = 400, 2000, 10, 8
 _SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 _NEVER_ENTERED = frozenset(("_pytest", "pytest", "pluggy", "pytest_jail", "logging", "threading", "pathlib"))
 _LIBRARIES = (os.path.dirname(os.__file__), "<frozen")
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
 _CHECKING = re.compile(r"AssertionError|fail|exit|(assert|verify|check)\w*")
 _LOADS_A_VARIABLE = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE", "LOAD_GLOBAL", "STORE_FAST_LOAD_FAST")
 #: Python calls these without naming them.
@@ -89,7 +90,7 @@ class Search:
         package = name.partition(".")[0]
         if package in _NEVER_ENTERED or package == self.package:
             return package not in _NEVER_ENTERED
-        return not file.startswith(_LIBRARIES) and "-packages/" not in file
+        return not file.startswith(_LIBRARIES) and not _INSTALLED.search(file)
 
 
 class _Entry(NamedTuple):

@@ -6,18 +6,24 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePath, PurePosixPath
 from sys import getrefcount
 from types import BuiltinFunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pytest_jail.remote import codec, lent_objects
+from pytest_jail.remote.callers import is_mock
+from pytest_jail.remote.codec import wire
+from pytest_jail.remote.codec.decoder import Codec
+from pytest_jail.remote.codec.plain import CODES, KINDS, base_code
 from pytest_jail.remote.conduct import INDIRECT, Arrival
 from pytest_jail.remote.errors import CannotCross, TracebackInJail
-from pytest_jail.remote.importer import RemoteModule
-from pytest_jail.remote.mirrors import Description, is_standard, make_mirror, standard_exception
-from pytest_jail.remote.plain import CODES, KINDS, base_code
-from pytest_jail.remote.proxies import Mirror, Proxy, is_remote
+from pytest_jail.remote.lent import instances, mocks
+from pytest_jail.remote.lent.streams import Input
+from pytest_jail.remote.proxies.mirrors import Description, is_standard, make_mirror, standard_exception
+from pytest_jail.remote.proxies.modules import RemoteModule
+from pytest_jail.remote.proxies.mute import Mute
+from pytest_jail.remote.proxies.objects import Mirror, Proxy, is_remote
 from pytest_jail.text import printable
 
 if TYPE_CHECKING:
@@ -32,12 +38,13 @@ _set = object.__setattr__
 class Saved(NamedTuple):
     objects: dict[int, Any]
     lent: list[tuple[Any, str]]
+    confined: set[int]
     links: list[Any]
     ended: list[int]
     released: list[int]
 
 
-class OutsideCodec(codec.Codec):
+class OutsideCodec(Codec):
     def __init__(self, session: "Session") -> None:
         super().__init__(inside=False)
         self._session = session
@@ -48,9 +55,12 @@ class OutsideCodec(codec.Codec):
         self._classes = 0
         #: Mirrors that came straight from a module, so that a later jail can take them over.
         self._imported: dict[tuple[str, str], Mirror] = {}
-        #: What the inside may refer to, and what it may do with each: call, iterator, class, error or object.
+        #: What the inside may refer to, each with its role. questions.py has what a role allows.
         self.lent: list[tuple[Any, str]] = []
-        self._numbers: dict[int, int] = {}
+        self.numbers: dict[int, int] = {}
+        #: Those that came from a patch, which the test did not hand to the module itself.
+        self.confined: set[int] = set()
+        self._is_confining = False
         #: The lent objects, by the identity of their ``__dict__``.
         self._owners: dict[int, Any] = {}
         #: The module's objects in the last message.
@@ -58,12 +68,13 @@ class OutsideCodec(codec.Codec):
 
     def save(self) -> Saved:
         links = self.shared
-        return Saved(dict(self._objects), [*self.lent], links.save(), [*links.ended], [*self._released])
+        lent = [*self.lent], set(self.confined)
+        return Saved(dict(self._objects), *lent, links.save(), [*links.ended], [*self._released])
 
     def restore(self, saved: Saved) -> None:
         self._objects, self._released, self._classes = dict(saved.objects), [*saved.released], 0
-        self.lent = [*saved.lent]
-        self._numbers = {id(value): number for number, (value, _) in enumerate(self.lent)}
+        self.lent, self.confined = [*saved.lent], set(saved.confined)
+        self.numbers = {id(value): number for number, (value, _) in enumerate(self.lent)}
         self._owners = {}
         for value in (value for value, role in self.lent if role == "object"):
             self._note_owner(value)
@@ -72,7 +83,16 @@ class OutsideCodec(codec.Codec):
             self.shared.restore(saved.links)
         finally:
             self.busy = False
-        self.shared.ended += saved.ended
+        self.shared.ended |= dict.fromkeys(saved.ended)
+
+    @contextmanager
+    def confining(self, is_confining: bool) -> Iterator[None]:
+        """Whatever is lent meanwhile is confined."""
+        was_confining, self._is_confining = self._is_confining, is_confining
+        try:
+            yield
+        finally:
+            self._is_confining = was_confining
 
     def note_origin(self, value: object, module: str, name: str) -> None:
         if isinstance(value, Mirror):
@@ -97,7 +117,8 @@ class OutsideCodec(codec.Codec):
         if self._classes > MAX_CLASSES:
             raise CannotCross(f"objects of more than {MAX_CLASSES:,} classes cannot cross")
         for handle, (module, qualname, name), bases, *rest in news:
-            cls = standard_exception(module, qualname)
+            is_exit = (module, qualname) == ("builtins", "SystemExit")
+            cls = self._session.exit_class if is_exit else standard_exception(module, qualname)
             earlier = self._imported.get((module, qualname))
             if cls is None and earlier is not None and not self._is_live(earlier, earlier._jail_class_handle):
                 cls = earlier
@@ -115,35 +136,46 @@ class OutsideCodec(codec.Codec):
         if isinstance(cls, Mirror) and value._jail_handle is not None:
             node = self._reference(value, value._jail_handle, value._jail_origin)
             code = CODES.get(value._jail_base)
-            if code is not None and KINDS[code].fill and node[0] == codec.HANDLE:
-                link = self.shared.by_identity.get(id(value))
+            if code is not None and KINDS[code].fill and node[0] == wire.HANDLE:
+                link = self.shared.link_of(value)
                 if link is None or link.changed():
                     node.append(link and self.encode_plain(value, code, depth))
             return node
         if isinstance(value, Mirror):
-            return self._reference(value, value._jail_class_handle, vars(value).get("_jail_class_origin"))
+            return self._reference(value, value._jail_class_handle, value._jail_class_origin)
+        if issubclass(cls, Mute):
+            return self.encode(value.jail_crossing(), depth)
+        if cls is Input:
+            return self._lend(value, "input", depth)
+        if is_mock(value):
+            if hasattr(cls, "__get__"):  # a PropertyMock
+                return self.encode(property(value), depth)
+            return self._lend(value, "mock", depth, cls.__name__, mocks.specials_of(value))
+        if cls in (staticmethod, classmethod, property):
+            function = value.fget if cls is property else value.__func__
+            return [wire.IMPORTED, "builtins", cls.__name__, self.encode(function, depth + 1)]
         if cls is RemoteModule and value._jail_session is self._session:
-            return [codec.MODULE, value.__name__]
+            return [wire.MODULE, value.__name__]
         if cls.__name__ == "LocalPath" and isinstance(value, os.PathLike):  # pytest's tmpdir
             value = Path(value)
         if isinstance(value, PurePath):
             if isinstance(value, Path):
-                return [codec.IMPORTED, "pathlib", "Path", str(value)]
+                return [wire.IMPORTED, "pathlib", "Path", str(value)]
             return self.encode_plain(value, CODES[PurePosixPath], depth)
         if cls is re.Pattern:
-            return [codec.IMPORTED, "re", "compile", value.pattern, int(value.flags)]
+            return [wire.IMPORTED, "re", "compile", value.pattern, int(value.flags)]
         if (code := base_code(cls)) is not None:
             if isinstance(value, tuple) and hasattr(cls, "_fields"):
-                return [codec.RECORD, cls.__name__, [*cls._fields], self.encode_plain(value, code, depth)]
+                return [wire.RECORD, cls.__name__, [*cls._fields], self.encode_plain(value, code, depth)]
             return self.encode_plain(value, code, depth)
         return self._encode_callers(value, depth)
 
     def _reference(self, value: Any, handle: int, origin: tuple[str, str] | None) -> list[Any]:
         if value._jail_session is self._session:
             if self._is_live(value, handle):
-                return [codec.HANDLE, handle]
+                return [wire.HANDLE, handle]
             if origin:
-                return [codec.IMPORTED, *origin]
+                return [wire.IMPORTED, *origin]
         name = value.__name__ if isinstance(value, Mirror) else f"{type(value).__name__} object"
         raise CannotCross(
             f"this {name} belongs to another jail, so it cannot cross into this one. Each test gets a fresh "
@@ -162,13 +194,13 @@ class OutsideCodec(codec.Codec):
                 return self._lend(value, "error", depth, type(value))
         if isinstance(value, type) and issubclass(value, BaseException):
             if is_standard(value) or value.__module__ == "builtins":
-                return [codec.IMPORTED, value.__module__, value.__qualname__]
-            bases = [base for base in value.__bases__ if issubclass(base, Exception)]
+                return [wire.IMPORTED, value.__module__, value.__qualname__]
+            bases = [base for base in value.__bases__ if issubclass(base, BaseException)]
             return self._lend(value, "class", depth, value.__name__, *bases)
         module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
         if type(value) in (BuiltinFunctionType, type) and module in _PURE_MODULES:  # noqa: SIM102
             if getattr(sys.modules[module], name or "", None) is value:
-                return [codec.IMPORTED, module, name]
+                return [wire.IMPORTED, module, name]
         if callable(value):
             doc = value.__doc__ if isinstance(value.__doc__, str) else None
             is_function = isinstance(name, str) and not isinstance(value, type)
@@ -176,10 +208,12 @@ class OutsideCodec(codec.Codec):
             return self._lend(value, "call", depth, title, doc if is_function else None, is_function)
         if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             return self._lend(value, "iterator", depth)
-        if members := lent_objects.members_of(cls):
-            node = self._lend(
-                value, "object", depth, *lent_objects.describe(value, members, bool(self.keyed))
-            )
+        if members := instances.members_of(cls):
+            # A class is described once in a message, and after that stands for itself as a number.
+            is_new, key = id(cls) not in self.said, self.said.setdefault(id(cls), id(cls))
+            shape = (cls.__name__, members, cls.__hash__ is None) if is_new else None
+            hashed = hash(value) if self.keyed and "__hash__" in members[0] else None
+            node = self._lend(value, "object", depth, key, shape, hashed, getattr(value, "__dict__", None))
             self._note_owner(value)
             return node
         raise CannotCross(
@@ -193,10 +227,12 @@ class OutsideCodec(codec.Codec):
 
     def _lend(self, value: object, role: str, depth: int, *details: object) -> list[Any]:
         nodes = [self.encode(detail, depth + 1) for detail in details]
-        if id(value) not in self._numbers:
-            self._numbers[id(value)] = len(self.lent)
+        if id(value) not in self.numbers:
+            self.numbers[id(value)] = len(self.lent)
             self.lent.append((value, role))
-        return [codec.LENT, self._numbers[id(value)], role, *nodes]
+        if self._is_confining:
+            self.confined.add(self.numbers[id(value)])
+        return [wire.LENT, self.numbers[id(value)], role, *nodes]
 
     def decode_updates(self, nodes: list[Any]) -> None:
         count = len(self.arrivals)
@@ -207,7 +243,7 @@ class OutsideCodec(codec.Codec):
         self.arrivals[since:] = [(INDIRECT, value) for _, value in self.arrivals[since:]]
 
     def decode_plain(self, node: list[Any], depth: int, cls: Any = None, value: Any = None) -> Any:
-        if node[0] == CODES[defaultdict] and type(node[2]) is list and node[2][0] == codec.OBJECT:
+        if node[0] == CODES[defaultdict] and type(node[2]) is list and node[2][0] == wire.OBJECT:
             count = len(self.arrivals)
             value = super().decode_plain(node, depth, cls, value)
             factory = KINDS[node[0]].parts(value)[0]  # which is no part of its value
@@ -220,28 +256,29 @@ class OutsideCodec(codec.Codec):
         try:
             return super().decode_plain(node, depth, cls, value)
         finally:
-            lent_objects.refuse_overrides(owner, earlier)
+            instances.refuse_overrides(owner, earlier)
 
     def decode_object(self, node: list[Any], depth: int) -> Any:
         tag, key = node[0], node[1]
-        if tag == codec.LENT:
-            return self.lent[key][0]
-        if tag == codec.OBJECT:
+        if tag == wire.LENT:
+            value, role = self.lent[key]
+            return value.stream if role == "input" and not value.is_real else value
+        if tag == wire.OBJECT:
             value = self._decode_proxy(node, depth)
-        elif tag == codec.ERROR:
+        elif tag == wire.ERROR:
             value = self._decode_error(node, depth)
-        elif tag == codec.MODULE:
+        elif tag == wire.MODULE:
             value = self._session.module(key)
-        elif tag == codec.HANDLE and isinstance(self._objects[key], type):
+        elif tag == wire.HANDLE and isinstance(self._objects[key], type):
             value = self._objects[key]
         else:
             raise ValueError("an unknown tag")
-        if tag == codec.MODULE or is_remote(value):
+        if tag == wire.MODULE or is_remote(value):
             self.arrivals.append((depth, value))
         return value
 
     def _class(self, node: list[Any]) -> Any:
-        return codec.WELL_KNOWN[node[1]] if node[0] == codec.NAMED else self._objects[node[1]]
+        return wire.WELL_KNOWN[node[1]] if node[0] == wire.NAMED else self._objects[node[1]]
 
     def _decode_proxy(self, node: list[Any], depth: int) -> Any:
         _, handle, class_node, hashed, plain = node
@@ -256,7 +293,7 @@ class OutsideCodec(codec.Codec):
             proxy = object.__new__(cls) if proxy is None else proxy
             if type(hashed) is int:
                 _set(proxy, "_jail_hash", hashed)
-        elif plain[0] == codec.AGAIN:
+        elif plain[0] == wire.AGAIN:
             return self.decode(plain, depth)
         elif CODES[base] not in (plain[0], ~plain[0]):
             raise TypeError("a value that does not fit its class")
@@ -280,7 +317,9 @@ class OutsideCodec(codec.Codec):
         count = len(self.arrivals)
         arguments, attributes, cause, text = self.decode(details, depth + 1)
         self._came_indirectly(count)
-        if not (isinstance(cls, type) and issubclass(cls, Exception) and type(arguments) is tuple):
+        if not (
+            isinstance(cls, type) and issubclass(cls, Exception | SystemExit) and type(arguments) is tuple
+        ):
             raise TypeError("an exception that is none")
         if isinstance(cls, Mirror) and type(self._objects.get(handle)) is cls:
             return self._objects[handle]
@@ -302,7 +341,7 @@ class OutsideCodec(codec.Codec):
         return error
 
 
-def _instantiate(cls: type[Exception], arguments: tuple[Any, ...]) -> Exception:
+def _instantiate(cls: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:
     """Only a built-in exception's constructor gets to see the arguments."""
     builtin: Any = next(
         it for it in cls.__mro__ if it.__module__ == "builtins" and not isinstance(it, Mirror)
@@ -313,7 +352,7 @@ def _instantiate(cls: type[Exception], arguments: tuple[Any, ...]) -> Exception:
         name = printable(str(filename).rpartition("/")[2])
         arguments = (str(arguments[0]), (f"<{name}>", int(line or 0), None, printable(str(text or ""))))
     try:
-        error: Exception = builtin.__new__(cls, *arguments)
+        error: BaseException = builtin.__new__(cls, *arguments)
         builtin.__init__(error, *arguments)
     except (TypeError, ValueError):
         error = builtin.__new__(cls)

@@ -7,19 +7,25 @@ plain type, or of an exception, really is one, and its instances hold the plain 
 A proxy's own state is in attributes named ``_jail_*``, which never cross.
 """
 
+import sys
 from abc import ABCMeta
-from collections.abc import Callable, Generator
+from collections import UserDict, UserList
+from collections.abc import Callable, Generator, Mapping, Set
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pytest_jail.errors import JailError, Killed
-from pytest_jail.remote import specials
+from pytest_jail.remote.callers import UNPATCHED
+from pytest_jail.remote.codec import specials
 from pytest_jail.remote.errors import CannotCross, Misbehaved
+from pytest_jail.remote.proxies.namespaces import Namespace, wants_namespace
 from pytest_jail.text import printable
 
 if TYPE_CHECKING:
     from pytest_jail.remote.session import Session
 
+__builtins__ = UNPATCHED
 __tracebackhide__ = True
+_own_namespace = vars(type)["__dict__"].__get__
 _GONE = (Killed, JailError, Misbehaved, CannotCross)
 
 
@@ -37,7 +43,10 @@ def is_remote(value: object) -> bool:
 def get_attribute(target: Any, name: str) -> Any:
     if stays_outside(name):
         raise AttributeError(name)
-    return target._jail_session.request("getattr", target, name)
+    value = target._jail_session.request("getattr", target, name)
+    if name == "__doc__" and type(value) is str:
+        target._jail_session.guard.show(value)
+    return value
 
 
 def signature_of(target: Any) -> object:
@@ -61,10 +70,12 @@ class Mirror(ABCMeta):
     _jail_class_handle: int
     #: The test took the class from the module itself.
     _jail_taken: bool
+    #: The module and name that it came from, if so.
+    _jail_class_origin: tuple[str, str] | None
 
     def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> "Mirror":
         if "_jail_class_handle" not in namespace:
-            raise CannotCross(
+            next(it for it in bases if isinstance(it, Mirror))._jail_session.refuse(
                 f"class {name} cannot extend a class of the untrusted module, whose code stays in the jail; "
                 "`pytest-jail grade --same-process` runs such tests"
             )
@@ -93,6 +104,10 @@ class Mirror(ABCMeta):
 
     def __dir__(cls) -> list[str]:
         return names_in(cls)
+
+    @property  # type: ignore[misc]
+    def __dict__(cls) -> Any:  # type: ignore[override]
+        return Namespace(cls) if wants_namespace(sys._getframe(1)) else _own_namespace(cls)
 
 
 def _passed_on(name: str) -> Callable[..., Any]:
@@ -206,10 +221,22 @@ def _refuse_mixing(self: Any, other: object) -> NoReturn:
         if _taken(self)
         else f"the test did not import {name}"
     )
-    raise TypeError(
+    ruling = (
         f"the untrusted module's {name} object cannot be combined or compared with a plain "
         f"{type(other).__name__}: {why}"
     )
+    self._jail_session.rulings.add(ruling)
+    raise TypeError(ruling)
+
+
+def as_collection(value: Any, convert: Callable[[Any], Any] = lambda items: items) -> object:
+    """The items of what Python compares by its items, so that this can be done out here."""
+    if isinstance(value, Mapping):
+        return UserDict(convert({key: value[key] for key in value}))
+    if isinstance(value, Set):
+        return dict.fromkeys(convert([*value])).keys()
+    is_list = any((it.__module__, it.__name__) == ("collections", "UserList") for it in type.mro(type(value)))
+    return UserList(convert([*value])) if is_list else None
 
 
 def _equality(name: str) -> Callable[..., Any]:
@@ -219,6 +246,13 @@ def _equality(name: str) -> Callable[..., Any]:
             return getattr(base, name)(self, other)
         if _same_jail(self, other) and (base is object or may_mix(self)):
             return self._jail_session.request("special", name, self, other)
+        if base is object and not is_remote(other) and (items := as_collection(self)) is not None:
+            return getattr(items, name)(other)
+        if base is object and other is not None:
+            self._jail_session.rulings.add(
+                f"the untrusted module's {type(self).__name__} object has no say in whether it equals a "
+                f"plain {type(other).__name__}"
+            )
         return NotImplemented if base is object else getattr(base, name)(self, other)
 
     return method
@@ -243,6 +277,7 @@ def _text(name: str) -> Callable[..., Any]:
         try:
             if not self._jail_session.codec.busy:
                 text = self._jail_session.request("special", name, self)
+                self._jail_session.guard.show(text)  # for eval(repr(value))
                 return printable(text) if name == "__repr__" else text
         except _GONE:  # reports describe objects after their jail has ended
             pass

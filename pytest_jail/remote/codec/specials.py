@@ -25,7 +25,7 @@ METHODS = EQUALITY | OPERATORS | TEXT | HARMLESS | _names("call hash contains ex
 #: Attributes that only describe.
 ATTRIBUTES = _names(
     "name qualname doc wrapped members annotations defaults kwdefaults slots version author init post_init "
-    "match_args"
+    "match_args func self"
 )
 #: A subclass's own version of these runs even if the test never took the class. None answers a question.
 CONTAINER_METHODS = frozenset(

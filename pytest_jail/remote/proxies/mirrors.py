@@ -7,26 +7,31 @@ import types
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pytest_jail.remote import proxies
-from pytest_jail.remote.plain import KINDS, base_code
-from pytest_jail.remote.proxies import Attribute, Mirror, MirrorWithMembers, Proxy
+from pytest_jail.remote.callers import UNPATCHED, module_of, runs_callers_code
+from pytest_jail.remote.codec.plain import KINDS, base_code
+from pytest_jail.remote.proxies import objects
+from pytest_jail.remote.proxies.objects import Attribute, Mirror, MirrorWithMembers, Proxy
 from pytest_jail.text import printable
 
 if TYPE_CHECKING:
     from pytest_jail.remote.session import Session
 
+__builtins__ = UNPATCHED
 #: Packages whose exceptions steer a test runner.
 _RUNNERS = frozenset({"unittest", "doctest", "bdb", "_pytest", "pytest"})
 #: ``inspect.isgenerator`` and its like ask ``__class__``.
 _LOOKS = {
     it.__name__: it
-    for it in (types.GeneratorType, types.AsyncGeneratorType, map, filter, zip, enumerate, property)
+    for it in (
+        *(types.GeneratorType, types.AsyncGeneratorType, types.MethodType, types.ModuleType),
+        *(map, filter, zip, enumerate, property, staticmethod, classmethod),
+    )
 }
 _ABSTRACT = frozenset(
     {"ABC", "Sequence", "MutableSequence", "Mapping", "MutableMapping", "Set", "MutableSet"}
 )
 _EVERY_OBJECT_HAS = ("__repr__", "__str__")
-_SEARCHES = proxies.contains(defined=False)
+_SEARCHES = objects.contains(defined=False)
 
 
 class Description(NamedTuple):
@@ -76,14 +81,33 @@ def _dataclass(frozen: bool, names: tuple[str, ...]) -> type:
 
 
 def _code(function: Any) -> types.CodeType:
-    """Code of ours that tells ``inspect`` whether a function is a generator or coroutine function."""
+    """The real code for a test that looks into it. ``inspect`` needs only its kind and its place."""
     import inspect
 
+    session, asker = function._jail_session, sys._getframe(1)
+    flags, filename, line, name = session.request("code", function)
+    is_test = runs_callers_code(asker) or module_of(asker) == "dis"
+    path = "<a jail>"
+    # Any other name could lead a test to quote one of its own files.
+    if is_test or asker.f_code.co_name in ("getfile", "findsource"):
+        path = it if (it := session.source.translate(str(filename))) != filename else path
+    if is_test and (real := session.source.code(path, line, name)):
+        return real  # type: ignore[no-any-return]
     kinds = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
     code = (lambda: None).__code__
-    return code.replace(
-        co_flags=code.co_flags | int(function._jail_session.request("flags", function)) & kinds
-    )
+    flags = code.co_flags | int(flags) & kinds
+    return code.replace(co_flags=flags, co_filename=path, co_firstlineno=min(max(int(line), 1), 1 << 30))
+
+
+class _ModuleOfFunction(str):
+    """``__module__`` in the mirror of the type of functions: the type's, or else each function's own."""
+
+    def __get__(self, function: Any, owner: type) -> object:
+        if function is None or not (
+            runs_callers_code(asker := sys._getframe(1)) or module_of(asker) == "inspect"
+        ):
+            return self
+        return function._jail_session.request("getattr", function, "__module__")
 
 
 def make_mirror(session: "Session", handle: int, it: Description) -> Mirror:
@@ -98,7 +122,7 @@ def make_mirror(session: "Session", handle: int, it: Description) -> Mirror:
                 raise TypeError("a base that is no plain type")
         if issubclass(candidate, base):
             base = candidate
-    if "exits" in it.traits and base is object:
+    if base is object and not {"exits", "raisable"}.isdisjoint(it.traits):
         base = Exception
         bases.insert(0, base)
     if not any(isinstance(parent, Mirror) for parent in bases):
@@ -109,10 +133,11 @@ def make_mirror(session: "Session", handle: int, it: Description) -> Mirror:
         "_jail_class_handle": handle,
         "_jail_base": base,
         "_jail_taken": False,
+        "_jail_class_origin": None,
         "__module__": printable(it.module[:200]),
         "__qualname__": printable(it.qualname[:200]),
         "__doc__": Attribute("__doc__"),
-        **proxies.COPYING,
+        **objects.COPYING,
     }
     if exits:
         namespace["_jail_exits"] = True
@@ -134,8 +159,8 @@ def make_mirror(session: "Session", handle: int, it: Description) -> Mirror:
 
 def _add_methods(namespace: dict[str, Any], base: type, it: Description) -> None:
     for name in [*it.overrides, *(_EVERY_OBJECT_HAS if base is object else ())]:
-        if name in proxies.METHODS:
-            namespace[name] = proxies.METHODS[name]
+        if name in objects.METHODS:
+            namespace[name] = objects.METHODS[name]
         elif name[:1] != "_" and hasattr(base, name) and not issubclass(base, BaseException):
             namespace[name] = Attribute(name)
     if base is not object:
@@ -152,5 +177,6 @@ def _add_methods(namespace: dict[str, Any], base: type, it: Description) -> None
             namespace["__class__"] = property(lambda self: _LOOKS[it.name])
         elif it.name == "function":
             namespace.update(__class__=property(lambda self: types.FunctionType), __code__=property(_code))
+            namespace["__module__"] = _ModuleOfFunction("builtins")
         elif it.name == "coroutine":
-            namespace.update(proxies.COROUTINE)
+            namespace.update(objects.COROUTINE)

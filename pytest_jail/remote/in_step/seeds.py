@@ -4,7 +4,7 @@ import random
 import sys
 from typing import TYPE_CHECKING, Any
 
-from pytest_jail.remote.lent_objects import is_callers
+from pytest_jail.remote.callers import is_callers
 
 if TYPE_CHECKING:
     from pytest_jail.remote.session import Session

@@ -4,27 +4,20 @@ The stand-in inside has the instance's ``__dict__``, linked like any other dict.
 the stand-in asks the outside. A library's class is never lent: its methods would be a way to act out there.
 """
 
-import sys
 from collections.abc import Callable
 from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
-from pytest_jail.remote import specials
+from pytest_jail.remote.callers import UNPATCHED, is_callers
+from pytest_jail.remote.codec import specials
 from pytest_jail.remote.errors import CannotCross
 
+__builtins__ = UNPATCHED
 #: A class's methods, the attributes that it computes, and its constants, by name.
 Members = tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]
 _EMPTY_BASES = frozenset({"builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol"})
 _SPECIALS = specials.METHODS - {"__await__", "__exit__", "__aexit__", "__enter__", "__aenter__"}
-
-
-def is_callers(module: str) -> bool:
-    """Whether a module is the tests' own code, and no library's."""
-    path = str(getattr(sys.modules.get(module), "__file__", ""))
-    package = module.partition(".")[0]
-    is_installed = package in sys.stdlib_module_names or package == "pytest_jail" or "-packages/" in path
-    return package == "__main__" or (path.endswith(".py") and not is_installed)
 
 
 @lru_cache(256)
@@ -48,14 +41,7 @@ def members_of(cls: type) -> Members | None:
     return tuple(methods), tuple(computed), tuple(constants)
 
 
-def describe(value: Any, members: Members, is_key: bool) -> tuple[object, ...]:
-    """What makes a stand-in, and then the state that it gets each time that the object crosses."""
-    cls = type(value)
-    hashed = hash(value) if is_key and "__hash__" in members[0] else None
-    return cls.__name__, members, cls.__hash__ is None, hashed, getattr(value, "__dict__", None)
-
-
-def use(value: Any, act: str, name: str, keywords: Any, arguments: tuple[Any, ...]) -> object:
+def use(value: Any, act: str, name: str, keywords: Any, *arguments: Any) -> object:
     """Outside: do what a stand-in asks for, which is hostile."""
     cls: Any = type(value)
     methods, computed, constants = members_of(cls) or ((), (), ())
@@ -67,6 +53,15 @@ def use(value: Any, act: str, name: str, keywords: Any, arguments: tuple[Any, ..
         setattr(value, name, *arguments)
         return None
     raise AttributeError("that was not lent")
+
+
+def use_class(value: Any, name: str) -> object:
+    """Outside: a class method of a class that stands in for another, as ``today`` of a frozen date."""
+    if isinstance(value, type) and not name.startswith(("_", "test")):
+        owner = next((it for it in value.__mro__ if name in vars(it)), object)
+        if is_callers(owner.__module__) and isinstance(vars(owner)[name], classmethod | staticmethod):
+            return getattr(value, name)
+    raise AttributeError(f"{name!r} cannot cross into the jail: what a test passes in can only be called")
 
 
 def refuse_overrides(value: Any, earlier: dict[Any, Any]) -> None:

@@ -82,7 +82,7 @@ def test_submissions_as_people_hand_them_in(out):
             "with a venv",
             "climbs",
             "twin",
-            "twin (2)",
+            "twin.py",
             "index.html (2)",
             "'=1+1",
             "<img src=x>",

@@ -3,11 +3,8 @@
 A zygote prepares this once and is forked into each jail. Nothing here is trusted by the outside.
 """
 
-import builtins
-import copy
+import _thread
 import importlib
-import inspect
-import io
 import marshal
 import os
 import random
@@ -19,35 +16,24 @@ from importlib.machinery import SourceFileLoader
 from importlib.util import source_hash
 from typing import Any, NoReturn
 
-from pytest_jail.remote.codec import HEADER
+from pytest_jail.remote.callers import UNPATCHED
+from pytest_jail.remote.codec import wire
+from pytest_jail.remote.codec.wire import HEADER
 from pytest_jail.remote.errors import CannotCross
-from pytest_jail.remote.inside import InsideCodec
-from pytest_jail.remote.temporary import TemporaryInside
+from pytest_jail.remote.in_step.temporary import TemporaryInside
+from pytest_jail.remote.serving import operations
+from pytest_jail.remote.serving.applying import SurroundingsInside
+from pytest_jail.remote.serving.inside_codec import InsideCodec
 
+__builtins__ = UNPATCHED
 CHANNEL = 3
 #: What answers to exercises import most. Here it costs once, not once a test.
 _PRELOADED = "bisect functools heapq itertools math string textwrap typing unicodedata"
 #: How long one coroutine may hold the turn while the caller's event loop has others to run.
 _SLICE_SECONDS = 0.005
-_INPUT_AT_IMPORT = "input() was called at import; put such code under `if __name__ == '__main__':`"
-_print = print
+#: The requests that run the module's own code, and so meet the test's patches.
+_PATCHED = frozenset("call special getattr setattr delattr import exit await take example original".split())  # noqa: SIM905
 _getpid = os.getpid
-
-
-class _Input(io.TextIOBase):
-    """``sys.stdin``, read from the caller's."""
-
-    def __init__(self, ask: Callable[..., Any]) -> None:
-        self._ask = ask
-
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int | None = -1, /) -> str:
-        return str(self._ask("read", size))
-
-    def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
-        return str(self._ask("readline", size))
 
 
 class Server:
@@ -64,25 +50,15 @@ class Server:
         self._loop: Any = None
         self._tasks: dict[int, Any] = {}
         temporary = TemporaryInside()
+        self._surroundings = SurroundingsInside(self._notify)
         self.operations: dict[str, Callable[..., Any]] = {
-            "call": _call,
-            "special": lambda name, target, *args: getattr(type(target), name)(target, *args),
-            "getattr": getattr,
-            "setattr": setattr,
-            "delattr": delattr,
-            "dir": lambda target: tuple(dir(target)),
-            "vars": lambda target: {name: it for name, it in vars(target).items() if name[:2] != "__"},
-            "signature": _signature,
-            "flags": lambda function: function.__code__.co_flags,
-            "copy": copy.copy,
-            "deepcopy": copy.deepcopy,
+            **operations.OPERATIONS,
+            **self._surroundings.operations,
+            "original": lambda address, *rest: operations.call(self._surroundings.original(address), *rest),
             "import": self._import,
-            "public": _public_names,
-            "exit": _exit_context,
             "await": self._await,
             "cancel": self._cancel,
             "compiled": self._take_compiled,
-            "printer": self._choose_printer,
             "set_random": random.setstate,
             "get_random": random.getstate,
             "take_files": temporary.take,
@@ -97,8 +73,9 @@ class Server:
         self._reuse_code(*self._receive()[1])
         while True:
             self._answer(outermost=True)
+            self._codec.release_sent()
 
-    def _start(self, folder: str, seed: int, names: tuple[str, ...], *files: Any) -> None:
+    def _start(self, folder: str, seed: int, is_reference: bool, names: tuple[str, ...], *files: Any) -> None:
         os.makedirs(folder, exist_ok=True)
         os.chdir(folder)
         for path, content in zip(files[::2], files[1::2], strict=True):
@@ -117,6 +94,17 @@ class Server:
         # A replay must draw the same numbers as the jail that was recorded.
         random.seed(seed)
         self.connect_console()
+        if is_reference:
+            self._report_reads({f"{folder}/{it}": it for it in files[::2] if not it.endswith(".py")})
+
+    def _report_reads(self, names: dict[str, str]) -> None:
+        def hear(event: str, arguments: tuple[Any, ...]) -> None:
+            if event in ("open", "sqlite3.connect") and isinstance(arguments[0], str | os.PathLike):  # noqa: SIM102
+                if name := names.pop(os.path.abspath(arguments[0]), None):
+                    self._notify("opened", name)
+
+        if names:
+            sys.addaudithook(hear)
 
     def _reuse_code(self, *entries: bytes) -> None:
         """Each entry is a source file's key, then the code that an earlier jail compiled from it."""
@@ -141,17 +129,18 @@ class Server:
         return entries
 
     def connect_console(self) -> None:
-        sys.stdin = _Input(self._ask)
-        builtins.input = self._input
         warnings.showwarning = self._warn  # type: ignore[assignment]
         warnings.simplefilter("always")
         warnings.simplefilter("ignore", ResourceWarning)
 
-    def _receive(self) -> tuple[str, list[Any]]:
+    def _read(self) -> bytes:
         header = self._reader.read(HEADER.size)
         if not header:
             os._exit(0)
-        return self._codec.loads(self._reader.read(HEADER.unpack(header)[0]))
+        return self._reader.read(HEADER.unpack(header)[0])
+
+    def _receive(self) -> tuple[str, list[Any]]:
+        return self._codec.loads(self._read())
 
     def _send(self, data: bytes) -> None:
         for stream in self._streams:
@@ -168,9 +157,11 @@ class Server:
                 return verb, values[0]
             if outermost:
                 self._turn.release()
+            were_applied = self._surroundings.apply(verb in _PATCHED)
             try:
                 reply = "return", self.operations[verb](*values)
             finally:
+                self._surroundings.apply(were_applied)
                 del values
                 if outermost:
                     self._turn.acquire()
@@ -179,7 +170,7 @@ class Server:
         if _getpid() != self._pid:  # the module forked, and its child returned
             os._exit(0)
         try:
-            data = self._codec.dumps(reply[0], reply[1:], last=outermost)
+            data = self._codec.dumps(reply[0], reply[1:])
         except Exception as error:
             self._codec.shared.end_all()
             reason = error if isinstance(error, CannotCross) else f"the result cannot cross: {error!r}"
@@ -187,38 +178,44 @@ class Server:
         self._send(data)
         return None
 
-    def _ask(self, verb: str, *values: object) -> Any:
+    def _in_turn(self, talk: Callable[[], Any]) -> Any:
+        """Use the channel from within the module's code."""
         with self._turn:
             if _getpid() != self._pid:
                 raise CannotCross("only the module's first process can reach the caller")
+            if self._codec.busy:
+                raise CannotCross("something of the caller's was used while a value was crossing")
+            if _thread._count():  # the module's other threads go on, and must meet the patches
+                return talk()
+            were_applied = self._surroundings.apply(False)
+            try:
+                return talk()
+            finally:
+                self._surroundings.apply(were_applied)
+
+    def _ask(self, verb: str, *values: object) -> Any:
+        def talk() -> tuple[str, Any]:
             self._send(self._codec.dumps(verb, values))
             while (answer := self._answer(outermost=False)) is None:
                 pass
-        if answer[0] == "raise":
-            raise answer[1]
-        return answer[1]
+            return answer
 
-    def _input(self, prompt: object = "", /) -> Any:
-        if isinstance(sys.stdin, _Input) and (patched := self._ask("input", prompt)):
-            return patched[0]
-        _print(end=str(prompt))
-        if not (line := sys.stdin.readline()):
-            at_import = sys._getframe(1).f_code.co_name == "<module>"
-            raise EOFError(_INPUT_AT_IMPORT if at_import else "EOF when reading a line")
-        return line.removesuffix("\n")
+        verdict, value = self._in_turn(talk)
+        if verdict == "raise":
+            raise value
+        return value
 
-    def _choose_printer(self, patched: bool) -> None:
-        def forward(*args: object, **kwargs: Any) -> None:
-            if kwargs.get("file") is not None:
-                _print(*args, **kwargs)
-            else:
-                self._ask("print", tuple(kwargs.items()), *args)
+    def _notify(self, *notice: object) -> bool:
+        def talk() -> object:
+            self._send(wire.frame(["notice", [*notice]]))
+            return wire.unpack(self._read())[0]
 
-        builtins.print = forward if patched else _print
+        return not self._codec.busy and _getpid() == self._pid and bool(self._in_turn(talk))
 
-    def _warn(self, message: object, category: type, filename: str, lineno: int, *rest: object) -> None:
-        if not self._codec.busy:
-            self._ask("warn", str(message), category, os.path.basename(filename), lineno)
+    def _warn(self, message: Warning, category: type, filename: str, lineno: int, *rest: object) -> None:
+        classes = [[it.__module__, it.__qualname__] for it in category.__mro__]
+        if self._notify("warn", str(message), classes, filename.rpartition("/")[2], lineno):
+            raise message
 
     def _import(self, name: str) -> bool:
         if name in self._imported and name in sys.modules:
@@ -251,25 +248,6 @@ class Server:
             self._loop.run_until_complete(sys.modules["asyncio"].wait([task], timeout=_SLICE_SECONDS))
         elif hasattr(awaitable, "close"):
             awaitable.close()
-
-
-def _call(target: Any, keywords: Any, *args: object) -> object:
-    return target(*args, **dict(keywords)) if keywords else target(*args)
-
-
-def _exit_context(name: str, target: object, error: BaseException | None) -> object:
-    return getattr(type(target), name)(target, None if error is None else type(error), error, None)
-
-
-def _signature(target: Any) -> object:
-    return tuple(
-        (it.name, int(it.kind), () if it.default is it.empty else (it.default,))
-        for it in inspect.signature(target).parameters.values()
-    )
-
-
-def _public_names(module: object) -> tuple[str, ...]:
-    return tuple(getattr(module, "__all__", [name for name in vars(module) if name[:1] != "_"]))
 
 
 def prepare(server: type[Server] = Server) -> Callable[[], NoReturn]:

@@ -9,21 +9,29 @@ import inspect
 import os
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Collection, Iterator
-from functools import reduce
+from functools import partial, reduce
 from pathlib import PosixPath, PurePosixPath
 from types import ModuleType
 from typing import Any
 
-from pytest_jail.remote import codec, specials
+from pytest_jail.remote.callers import UNPATCHED
+from pytest_jail.remote.codec import specials, wire
+from pytest_jail.remote.codec.decoder import Codec
+from pytest_jail.remote.codec.plain import CODES, KINDS, base_code
+from pytest_jail.remote.codec.shared import Link
 from pytest_jail.remote.errors import CannotCross
-from pytest_jail.remote.lent_objects import StandIns
-from pytest_jail.remote.plain import CODES, KINDS, base_code
-from pytest_jail.remote.shared import Link
+from pytest_jail.remote.lent import mocks
+from pytest_jail.remote.lent.instances import StandIns
+from pytest_jail.remote.lent.streams import BorrowedInput
 
-_HERE = os.path.dirname(__file__)
+__builtins__ = UNPATCHED
+_HERE = os.path.dirname(os.path.dirname(__file__))
 _TRACEBACK_FRAMES = 30
 _TRACEBACK_CHARACTERS = 20_000
+#: Content that no container has.
+_UNSEEN = [object()] * 2
 _ABSTRACT_BASES = ("Sequence", "MutableSequence", "Mapping", "MutableMapping", "Set", "MutableSet")
 
 
@@ -41,7 +49,7 @@ def format_traceback(error: BaseException) -> str:
     return "Traceback (most recent call last):\n" + "".join(lines)[:_TRACEBACK_CHARACTERS].rstrip()
 
 
-class InsideCodec(codec.Codec):
+class InsideCodec(Codec):
     def __init__(self, ask: Callable[..., Any]) -> None:
         super().__init__(inside=True)
         self._ask = ask
@@ -54,6 +62,9 @@ class InsideCodec(codec.Codec):
         #: Stand-ins for what the caller lent, and their numbers by identity.
         self._borrowed: dict[int, Any] = {}
         self._numbers: dict[int, int] = {}
+        #: The stand-ins for objects are held weakly, so that the links to their attributes can end.
+        self._lent_objects: dict[int, weakref.ref[Any]] = {}
+        self._shapes: dict[int, Any] = {}
         self._stand_ins = StandIns(self._use, lambda: self.busy)
 
     def news(self) -> list[Any]:
@@ -73,15 +84,15 @@ class InsideCodec(codec.Codec):
     def encode_object(self, value: Any, depth: int) -> Any:
         cls: Any = type(value)
         if id(value) in self._numbers:
-            return [codec.LENT, self._numbers[id(value)]]
+            return [wire.LENT, self._numbers[id(value)]]
         if issubclass(cls, type):
             if id(value) not in self._handles:
                 self._descriptions.append(self._describe(value))
-            return [codec.HANDLE, self._handles[id(value)]]
+            return [wire.HANDLE, self._handles[id(value)]]
         if issubclass(cls, BaseException):
             return self._encode_error(value, depth)
         if cls is ModuleType and value.__name__.partition(".")[0] in self.modules:
-            return [codec.MODULE, value.__name__]
+            return [wire.MODULE, value.__name__]
         if cls is PosixPath:
             return self.encode_plain(value, CODES[PurePosixPath], depth)
         code, hashed = base_code(cls), None
@@ -90,7 +101,7 @@ class InsideCodec(codec.Codec):
                 hashed = hash(value)
             except Exception:
                 hashed = None
-        node = [codec.OBJECT, self._handle(value), self.encode(cls, depth), hashed, None]
+        node = [wire.OBJECT, self._handle(value), self.encode(cls, depth), hashed, None]
         if code is not None:
             node[4] = self.encode_plain(value, code, depth)
         return node
@@ -119,7 +130,9 @@ class InsideCodec(codec.Codec):
             fields = [bool(frozen), *(field.name for field in dataclasses.fields(cls))]
         traits = [name for name in _ABSTRACT_BASES if getattr(collections.abc, name) in cls.__mro__]
         traits += ["unhashable"] * (cls.__hash__ is None) + ["members"] * hasattr(type(cls), "__iter__")
-        traits += ["exits"] * (issubclass(cls, BaseException) and not issubclass(cls, Exception))
+        if issubclass(cls, BaseException) and not issubclass(cls, Exception | SystemExit):
+            packages = {it.__module__.partition(".")[0] for it in cls.__mro__[:-2]}
+            traits.append("raisable" if packages and packages.issubset(self.modules) else "exits")
         traits += ["ABC"] * (abc.ABC in cls.__mro__) + ["abstract"] * inspect.isabstract(cls)
         names = [str(cls.__module__), cls.__qualname__, cls.__name__]
         return [self._handle(cls), names, bases, overrides, traits, fields]
@@ -135,38 +148,51 @@ class InsideCodec(codec.Codec):
             attributes["name"] = error.name
         cause = error.__cause__ if depth < 8 else None
         details = (arguments, tuple(attributes.items()), cause, format_traceback(error))
-        return [codec.ERROR, self._handle(error), self.encode(cls, depth), self.encode(details, depth + 1)]
+        return [wire.ERROR, self._handle(error), self.encode(cls, depth), self.encode(details, depth + 1)]
 
     def decode_object(self, node: list[Any], depth: int) -> Any:
         tag, key = node[0], node[1]
-        if tag == codec.HANDLE:
+        if tag == wire.HANDLE:
             value = self._objects[key]
             # A subclass of a mutable plain type brings the content that it has outside, or asks for ours.
             if node[2:] == [None]:
                 kind = KINDS[base_code(type(value)) or 0]
-                self.shared.remember(Link(self.shared.number_for(value), value, kind, [object()], False))
-            elif node[2:] and node[2][0] != codec.AGAIN:
+                self.shared.remember(Link.of(self.shared.number_for(value), value, kind, _UNSEEN, False))
+            elif node[2:] and node[2][0] != wire.AGAIN:
                 self.decode_plain(node[2], depth, value=value)
             return value
-        if tag == codec.MODULE:
+        if tag == wire.MODULE:
             return sys.modules.get(key) or importlib.import_module(key)
-        if tag == codec.IMPORTED:
+        if tag == wire.IMPORTED:
             found: Any = reduce(getattr, node[2].split("."), importlib.import_module(key))
-            return found(*node[3:]) if node[3:] else found
-        if tag == codec.RECORD:
+            return found(*[self.decode(it, depth + 1) for it in node[3:]]) if node[3:] else found
+        if tag == wire.RECORD:
             return _record(key, tuple(node[2]))(*self.decode(node[3], depth))
-        # An object's state may lead back to it, so its stand-in comes first.
-        role, (*parts, state) = node[2], node[3:] if node[2] == "object" else [*node[3:], None]
-        details = [self.decode(part, depth + 1) for part in parts]
+        if node[2] == "object":
+            return self._decode_lent_object(key, depth, *node[3:])
+        details = [self.decode(part, depth + 1) for part in node[3:]]
         if key not in self._borrowed:
-            stand_in = self._borrowed[key] = self._borrow(key, role, details)
+            stand_in = self._borrowed[key] = self._borrow(key, node[2], details)
             self._numbers[id(stand_in)] = key
-        stand_in = self._borrowed[key]
-        if role == "object" and details[3] is not None:
-            self._stand_ins.hashes[id(stand_in)] = details[3]
+        return self._borrowed[key]
+
+    def _decode_lent_object(self, key: int, depth: int, cls: int, shape: Any, hashed: Any, state: Any) -> Any:
+        if shape is not None:
+            self._shapes[cls] = self.decode(shape, depth + 1)
+        stand_in = self._lent_objects[key]() if key in self._lent_objects else None
+        if stand_in is None:  # it comes before its state, which may lead back to it
+            stand_in = self._stand_ins.make(*self._shapes[cls])
+            self._lent_objects[key] = weakref.ref(stand_in, partial(self._forget, key, id(stand_in)))
+            self._numbers[id(stand_in)] = key
+        if hashed is not None:
+            self._stand_ins.hashes[id(stand_in)] = hashed
         if state is not None:
             stand_in.__dict__ = self.decode(state, depth + 1)
         return stand_in
+
+    def _forget(self, key: int, identity: int, reference: object) -> None:
+        del self._lent_objects[key], self._numbers[identity]
+        self._stand_ins.hashes.pop(identity, None)
 
     def _use(self, stand_in: object, *request: object) -> Any:
         if id(stand_in) not in self._numbers:
@@ -185,8 +211,10 @@ class InsideCodec(codec.Codec):
             except Exception:
                 error.args = tuple(arguments)
             return error
-        if role == "object":
-            return self._stand_ins.make(*details[:3])
+        if role == "mock":
+            return mocks.stand_in(details[0], details[1], partial(ask, "use", number))
+        if role == "input":
+            return BorrowedInput(partial(ask, "use", number))
         if role == "iterator":
             return _BorrowedIterator(lambda: ask("next", number))
 
@@ -195,18 +223,20 @@ class InsideCodec(codec.Codec):
 
         callback.__name__ = callback.__qualname__ = details[0]
         callback.__doc__ = details[1]
-        return callback if details[2] else _BorrowedCallable(callback)
+        return callback if details[2] else _BorrowedCallable(callback, partial(ask, "use", number))
 
 
 class _BorrowedCallable:
-    def __init__(self, callback: Callable[..., object]) -> None:
-        self.__callback, self.__name__ = callback, callback.__name__
+    def __init__(self, callback: Callable[..., object], get: Callable[[str], object]) -> None:
+        self.__callback, self.__get, self.__name__ = callback, get, callback.__name__
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         return self.__callback(*args, **kwargs)
 
     def __getattr__(self, name: str) -> object:
-        raise AttributeError(f"{name!r} cannot cross into the jail: what a test passes in can only be called")
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self.__get(name)
 
 
 class _BorrowedIterator(Iterator[object]):

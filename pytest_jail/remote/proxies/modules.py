@@ -2,16 +2,18 @@
 
 import builtins
 import sys
-from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
-from types import CodeType, FrameType, ModuleType
+from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from pytest_jail.remote.proxies import get_attribute, names_in, stays_outside
+from pytest_jail.remote.callers import UNPATCHED, module_of, names_used, runs_callers_code
+from pytest_jail.remote.proxies.namespaces import Namespace, wants_namespace
+from pytest_jail.remote.proxies.objects import get_attribute, names_in, stays_outside
 
 if TYPE_CHECKING:
     from pytest_jail.remote.session import Session
 
+__builtins__ = UNPATCHED
 __tracebackhide__ = True
 #: Globals of a test module that pytest or unittest would act on.
 _RUNNER_NAMES = frozenset(
@@ -34,11 +36,21 @@ class RemoteModule(ModuleType):
         if name.startswith("_"):
             if name == "__all__":
                 return _star_names(self, sys._getframe(1))
+            if name == "__dict__" and wants_namespace(sys._getframe(1)):
+                return Namespace(self)
+            if name == "__file__" and (path := self._jail_session.source.path_of_module(self.__name__)):
+                asker = sys._getframe(1)
+                if runs_callers_code(asker) or module_of(asker.f_back) == "pytest_jail.remote.source.copy":
+                    self._jail_session.note_use()
+                return path
             if name == "__name__" or stays_outside(name):
                 return super().__getattribute__(name)
-        value = get_attribute(self, name)
+        return self._jail_took(name, get_attribute(self, name))
+
+    def _jail_took(self, name: str, value: object) -> object:
+        """A value that the caller took straight from this module."""
         self._jail_session.codec.note_origin(value, self.__name__, name)
-        return value
+        return self._jail_session.source.translate(value) if type(value) is str else value
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "__name__" or stays_outside(name):
@@ -57,13 +69,6 @@ class RemoteModule(ModuleType):
         return f"<module {self.__name__!r} in a jail>"
 
 
-def _names_used(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_used(constant)
-
-
 def _star_names(module: RemoteModule, importer: FrameType) -> list[str]:
     """What ``import *`` brings. It must not let the module choose what ``abs`` or ``pytest`` means."""
     session, names = module._jail_session, []
@@ -73,12 +78,14 @@ def _star_names(module: RemoteModule, importer: FrameType) -> list[str]:
         if name in importer.f_globals:
             continue
         if hasattr(builtins, name):
-            if session.conduct is None and name in _names_used(importer.f_code):
+            if session.conduct is None and name in names_used(importer.f_code):
                 raise ImportError(
                     f"`from {module.__name__} import *` would let an untrusted module replace the built-in "
                     f"{name}(); if that is meant, import it by name first"
                 )
             if session.conduct is None or not session.permits(f"export {name}"):
+                if name in names_used(importer.f_code):
+                    session.rulings.add(f"the submission's {name} was not allowed to replace the built-in")
                 continue
         names.append(name)
     return names

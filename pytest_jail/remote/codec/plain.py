@@ -290,6 +290,17 @@ def numpy_code(cls: type) -> int | None:
     return CODES[NumpyScalar] if issubclass(cls, numpy.generic) else None
 
 
+def innermost_first(value: tuple[Any, ...], most: int) -> list[tuple[Any, ...]]:
+    """A tuple and the tuples in it, each after all those that it holds."""
+    order, pending = [], [value]
+    while pending:
+        order.append(pending.pop())
+        pending += [it for it in tuple.__iter__(order[-1]) if issubclass(type(it), tuple)]
+        if len(order) > most:
+            raise CannotCross(f"more than {most:,} nested tuples cannot cross at once")
+    return order[::-1]
+
+
 def base_code(cls: type) -> int | None:
     """The kind that ``cls`` is a subclass of."""
     for base in cls.__mro__:

@@ -1,0 +1,1 @@
+"""How values cross: the plain types, the format of messages, and containers that both sides hold."""

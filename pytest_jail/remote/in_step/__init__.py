@@ -1,0 +1,1 @@
+"""What a module would share with its caller in one process, and so is kept in step with its jail."""

@@ -1,0 +1,1 @@
+"""What runs inside the jail. Nothing here is trusted by the outside."""
