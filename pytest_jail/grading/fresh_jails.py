@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import pytest
@@ -43,9 +43,9 @@ class FreshJails:
         share_tmp: bool,
     ) -> None:
         self._undo = ExitStack()
-        self._seeds = self._undo.enter_context(closing(Seeds()))
         self._temporary = TemporaryFiles(self._move_tempfile()) if share_tmp else None
         self.remote = Session(tuple(names), files, self.connect, for_tests=True, conduct=conduct)
+        self._seeds = Seeds(self.remote)
         self.remote.add_escort(self._seeds)
         if self._temporary:
             self.remote.add_escort(self._temporary)
@@ -228,7 +228,7 @@ class FreshJails:
         self.item, self._blamed, self._has_verdict = item, False, False
         self._note_place()
         self.remote.rulings.clear()
-        self._seeds.forget()
+        self._seeds.pending.clear()  # the last test's seed may tell what this one's jail must not know
         if (spec := self.spec_for(item)) != self.spec:
             self.reset()
             self.spec = spec

@@ -67,6 +67,8 @@ def questions_passed(reference: Sitting, remarks: list[str]) -> list[Question]:
         raise SettingError(
             "every test is skipped on the reference solution"
             if skipped
+            else "every test is left out"
+            if reference.collected
             else "no tests were found; pytest looks in files named test_*.py or *_test.py"
         )
     if skipped:

@@ -19,6 +19,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from functools import cache
 from importlib.metadata import entry_points
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -90,6 +91,7 @@ class _Narrator:
         self._left_out = left_out
         self._emit = emit
         self._causes: dict[str, str] = {}
+        self._folders: dict[Path, object] = {}
         self._finding = Finding()
         self._items: list[pytest.Item] = []
         self.conftest_failed = False
@@ -106,6 +108,11 @@ class _Narrator:
     def pytest_configure(self, config: pytest.Config) -> None:
         for marker in marks.MARKS:
             config.addinivalue_line("markers", marker)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collect_directory(self, path: Path) -> Generator[None, object, object]:
+        """A later group gets the same nodes. pytest 9.1 ties a conftest file's fixtures to the first."""
+        return self._folders.setdefault(path, (yield))
 
     def pytest_exception_interact(self, node: pytest.Collector, call: Any, report: object) -> None:
         if isinstance(report, pytest.CollectReport):

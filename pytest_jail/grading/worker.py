@@ -9,7 +9,6 @@ import queue
 import resource
 import signal
 import sys
-import tempfile
 from typing import Any
 
 import psutil
@@ -18,6 +17,7 @@ import pytest
 from pytest_jail.errors import JailError, SettingError
 from pytest_jail.grading.assignment import Assignment
 from pytest_jail.grading.grader import Grader
+from pytest_jail.sandbox.cleanup import scratch_parent
 
 #: What the tests may allocate. ``list(range(n))`` takes its size from the submission.
 _TEST_MEMORY = 2 << 30
@@ -53,7 +53,7 @@ class _Desk:
         except JailError as error:
             return {"broken": str(error)}
         except OSError as error:
-            return {"broken": f"{error.strerror}: {error.filename or tempfile.gettempdir()}"}
+            return {"broken": f"{error.strerror}: {error.filename or scratch_parent(in_memory=False)}"}
         finally:
             self._busy = False
 

@@ -1,10 +1,11 @@
 """Untrusted modules: their code runs in a jail, the caller stays outside, and only data crosses.
 
-    outside                                          inside
-    importer -> proxies -> session -> connection <-> server -> the module
-                             |                         |
-                          outside (codec)           inside (codec)
-                                  `-- codec, plain, shared --'
+    outside                                    inside
+    proxies/ -> session -> connection  <---->  serving/ -> the module
+                   |                              |
+                   `----------- codec/ -----------'
+
+lent/ has what stays with the caller, in_step/ what both sides must see alike, and source/ the module's text.
 
 Each message is answered by exactly one, so the two sides take turns. Whatever the inside sends is
 hostile: the code there can rewrite the server.

@@ -38,8 +38,8 @@ class Conduct:
         self.learning = True
         #: The running test's id. Empty during collection and wider fixtures, which any test may trigger.
         self.test = ""
-        #: The tests whose seed the reference drew random numbers from.
-        self.drew: set[str] = set()
+        #: The tests whose seed the reference drew random numbers from, each with the generator.
+        self.drew: set[tuple[str, str]] = set()
         #: Its files that the reference opened.
         self.opened: set[str] = set()
         #: The reference's docstrings for each search of doctest's, and the texts that the tests ran.

@@ -149,8 +149,8 @@ class OutsideCodec(Codec):
             return self._lend(value, "input", depth)
         if is_mock(value):
             if hasattr(cls, "__get__"):  # a PropertyMock
-                return self.encode(property(value), depth)
-            return self._lend(value, "mock", depth, cls.__name__, mocks.specials_of(value))
+                return self.encode(property(lambda instance: value()), depth)
+            return self._lend(value, "mock", depth, cls.__name__, *mocks.specials_of(value))
         if cls in (staticmethod, classmethod, property):
             function = value.fget if cls is property else value.__func__
             return [wire.IMPORTED, "builtins", cls.__name__, self.encode(function, depth + 1)]

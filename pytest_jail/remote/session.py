@@ -43,7 +43,7 @@ _ANSWERS = ("return", "raise", "refuse")
 #: The requests that run the module's own code.
 _ESCORTED = frozenset({"call", "special", "getattr", "setattr", "import", "take", "example", "await", "exit"})
 #: These hand the module a value whatever their arguments are.
-_DISCLOSING = frozenset({"setattr", "set_random", "take_files", "patch", "variables", "descriptor"})
+_DISCLOSING = frozenset({"setattr", "set_random", "take_files", "patch", "variables", "descriptor", "freeze"})
 _get_limit, _set_limit = sys.getrecursionlimit, sys.setrecursionlimit
 
 

@@ -145,12 +145,17 @@ def test_a_seed_reaches_the_module_unless_the_test_has_drawn_from_it(tmp_path):
                 mine = random.Random(5)
                 assert [roll(), roll()] == [mine.random(), mine.random()]
 
+        def test_numpy():
+            import numpy
+            numpy.random.seed(5)
+            assert run("lambda: __import__('numpy').random.rand()") == numpy.random.RandomState(5).rand()
+
         def test_drawn():
             random.seed(5)
             random.random()
             assert run("lambda: random.getstate()") != random.getstate()
     """
-    assert " 2 passed in " in pytest_on(tmp_path, tests)
+    assert " 3 passed in " in pytest_on(tmp_path, tests)
 
 
 @pytest.mark.parametrize(("reference", "score"), [("return None", 0), ("random.random()", 1)])

@@ -1,7 +1,9 @@
 """What a test changes or measures in its own process, and the module in its jail must meet."""
 
+import asyncio
 import builtins
 import concurrent.futures
+import datetime
 import io
 import os
 import pathlib
@@ -15,7 +17,9 @@ import tracemalloc
 import types
 from unittest import mock
 
+import freezegun
 import pytest
+import time_machine
 from support.grading import write
 from support.runs import PYTEST, quiet_environment
 
@@ -81,6 +85,31 @@ def test_a_mock_is_used_as_the_thing_that_it_stands_for(it):
         reply.status, reply.read.return_value = 200, b"[1]"
         assert it.fetch("http://course.invalid") == (200, [1])
     urlopen.assert_called_once_with("http://course.invalid")
+
+
+def test_async_and_property_mocks(load):
+    it = load(
+        """
+        import asyncio
+        class Pump:
+            level = property(lambda self: 1)
+            async def run(self, lock):
+                async with lock: return await asyncio.sleep(50), self.level
+        """
+    )
+    with mock.patch.object(it.Pump, "level", new_callable=mock.PropertyMock, return_value=7):  # noqa: SIM117
+        with mock.patch("asyncio.sleep", new=mock.AsyncMock(return_value="woke")) as sleep:
+            assert asyncio.run(it.Pump().run(mock.MagicMock())) == ("woke", 7)
+    sleep.assert_awaited_once_with(50)
+    assert it.Pump().level == 1
+
+
+@pytest.mark.parametrize("freeze", [freezegun.freeze_time, time_machine.travel])
+def test_a_frozen_clock(load, freeze):
+    it = load("from datetime import date\ndef today(): return date.today()")
+    with freeze("2001-02-03 12:00"):
+        assert str(it.today()) == "2001-02-03" and it.today() == datetime.date(2001, 2, 3)
+    assert it.today().year > 2001
 
 
 @pytest.mark.parametrize(

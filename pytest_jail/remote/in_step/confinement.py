@@ -113,7 +113,7 @@ def _own_places(holder: Any) -> Iterator[_Place]:
             tables.append((holder.__globals__, names_used(holder.__code__)))
     elif is_mock(holder):
         tables.append((vars(holder), ("_mock_wraps", "_mock_side_effect", "_mock_delegate")))
-    elif is_callers(type(holder).__module__) and type(holder).__dictoffset__:
+    elif is_callers(type(holder).__module__) and type(getattr(holder, "__dict__", None)) is dict:
         tables.append((vars(holder), vars(holder)))
     for table, names in tables:
         yield from [(table[it], partial(table.__setitem__, it)) for it in names if it in table]

@@ -36,22 +36,11 @@ _PATCHING_PACKAGES = ("unittest", "mock", "_pytest", "pytest_mock", "contextlib"
 #: These run the tests, and a patch of them is not for the module.
 _RUNNERS = frozenset({"_pytest", "pytest", "pluggy", "unittest", "doctest", "pdb", "warnings", "linecache"})
 #: The two sides have their own, or keep them in step by other means.
-_NOT_PATCHES = frozenset(
-    f"sys.{name}"
-    for name in [
-        "stdin",
-        "stdout",
-        "stderr",
-        "modules",
-        "path",
-        "meta_path",
-        "path_hooks",
-        "excepthook",
-        "unraisablehook",
-        "displayhook",
-        "breakpointhook __stdin__ __stdout__ __stderr__",
-    ]
-) | {"os.environ", "builtins._"}
+_NOT_PATCHES = {
+    *(f"sys.{it}" for name in ("stdin", "stdout", "stderr") for it in (name, f"__{name}__")),
+    *(f"sys.{it}hook" for it in ("except", "unraisable", "display", "breakpoint")),
+    *("sys.modules", "sys.path", "sys.meta_path", "sys.path_hooks", "os.environ", "builtins._"),
+}
 
 
 class Patch(NamedTuple):

@@ -1,62 +1,80 @@
-"""``random.seed(0)`` in a test, passed on to the untrusted module that it was meant for."""
+"""``random.seed(0)`` in a test, or NumPy's, passed on to the untrusted module that it was meant for."""
 
-import random
+import importlib
 import sys
+from collections.abc import Callable
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from pytest_jail.remote.callers import is_callers
+from pytest_jail.remote import hooks
+from pytest_jail.remote.callers import runs_callers_code
 
 if TYPE_CHECKING:
     from pytest_jail.remote.session import Session
 
 __tracebackhide__ = True
+_watching: "list[Seeds]" = []
+
+
+def get_state(generator: str) -> object:
+    module = importlib.import_module(generator)
+    if generator == "random":
+        return module.getstate()
+    kind, words, *rest = module.get_state()
+    return kind, tuple(words.tolist()), *rest
+
+
+def set_state(generator: str, state: object) -> None:
+    module = importlib.import_module(generator)
+    (module.setstate if generator == "random" else module.set_state)(state)
 
 
 class Seeds:
-    """Watches ``random.seed`` from ``__init__`` until ``close``.
-
-    The generator's state tells what it drew before, which may be the test's secret. So the state is passed
+    """A generator's state tells what it drew before, which may be the test's secret. So the state is passed
     only if nothing has been drawn since the seed and, under a conduct, only where the reference drew.
     """
 
-    def __init__(self) -> None:
-        self._real_seed = random.seed
-        #: The state that a test's seed gave, until the next request.
-        self._pending: object = None
+    def __init__(self, session: "Session") -> None:
+        #: For each generator, the state that a test's seed gave, until the next request.
+        self.pending: dict[str, object] = {}
         #: The test and the state that the reference was given, until it draws.
-        self._passed: tuple[str, object] | None = None
-        random.seed = self._seed
-
-    def _seed(self, a: Any = None, version: int = 2) -> None:
-        self._real_seed(a, version)
-        is_meant = a is not None and is_callers(sys._getframe(1).f_globals.get("__name__", ""))
-        self._pending = random.getstate() if is_meant else None
-
-    def forget(self) -> None:
-        """A seed is not for the next test, whose jail may have to know less."""
-        self._pending = None
-
-    def close(self) -> None:
-        if random.seed == self._seed:
-            random.seed = self._real_seed
+        self._passed: dict[str, tuple[str, object]] = {}
+        _start()
+        _watching.append(self)
+        session.undo.callback(_watching.remove, self)
 
     def save(self) -> object:
-        return self._passed
+        return dict(self._passed)
 
     def restore(self, saved: Any) -> None:
-        self._passed = saved
+        self._passed = dict(saved)
 
     def before(self, session: "Session", values: tuple[object, ...]) -> None:
-        if self._pending is None:
-            return
-        state, self._pending, conduct = self._pending, None, session.conduct
-        if state == random.getstate() and (
-            conduct is None or conduct.learning or conduct.test in conduct.drew
-        ):
-            session.exchange("set_random", state)
-            self._passed = (conduct.test, state) if conduct and conduct.learning else None
+        while self.pending:
+            (generator, state), conduct = self.pending.popitem(), session.conduct
+            is_wanted = conduct is None or conduct.learning or (conduct.test, generator) in conduct.drew
+            if is_wanted and state == get_state(generator):
+                session.exchange("set_random", generator, state)
+                if conduct and conduct.learning:
+                    self._passed[generator] = conduct.test, state
 
     def after(self, session: "Session") -> None:
-        if self._passed and session.conduct and session.exchange("get_random") != self._passed[1]:
-            session.conduct.drew.add(self._passed[0])
-            self._passed = None
+        for generator, (test, state) in [*self._passed.items()]:
+            if session.conduct and session.exchange("get_random", generator) != state:
+                session.conduct.drew.add((test, generator))
+                del self._passed[generator]
+
+
+def _seed(generator: str, seed: Callable[..., None], *args: object, **kwargs: object) -> None:
+    seed(*args, **kwargs)
+    is_meant = next(iter((*args, *kwargs.values())), None) is not None and runs_callers_code(sys._getframe(2))
+    for seeds in _watching:
+        seeds.pending.pop(generator, None)
+        if is_meant:
+            seeds.pending[generator] = get_state(generator)
+
+
+@cache
+def _start() -> None:
+    for generator in ("random", "numpy.random"):
+        hooks.when_imported(generator, partial(hooks.wrap, name="seed", wrapper=partial(_seed, generator)))

@@ -7,6 +7,7 @@ import os
 import re
 import stat
 import sys
+import time
 from collections.abc import Mapping
 from functools import partial
 from types import FrameType
@@ -120,6 +121,9 @@ class Surroundings:
         if session.recursion_limit != told.get("recursion", self._recursion_limit):
             limit = told["recursion"] = session.recursion_limit
             session.exchange("headroom", None if limit == self._recursion_limit else limit - _depth())
+        if (moment := _frozen_moment()) != told.get("moment"):
+            told["moment"] = moment
+            session.exchange("freeze", moment)
         if self._logs and (levels := _log_levels()) != told.get("levels"):
             told["levels"] = levels
             session.exchange("log_levels", levels)
@@ -171,6 +175,15 @@ def _depth() -> int:
     while frame:
         frame, depth = frame.f_back, depth + 1
     return depth
+
+
+def _frozen_moment() -> tuple[str, object] | None:
+    """The library with which the test has set the clock, and the time that it shows."""
+    if (freezegun := sys.modules.get("freezegun.api")) and freezegun.freeze_factories:
+        return "freezegun", freezegun.get_current_time().isoformat()
+    if (time_machine := sys.modules.get("time_machine")) and time_machine.escape_hatch.is_travelling():
+        return "time_machine", time.time()
+    return None
 
 
 def _log_levels() -> tuple[tuple[str, int], ...] | None:

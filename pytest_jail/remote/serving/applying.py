@@ -51,6 +51,7 @@ class SurroundingsInside:
         self._variables: dict[str, str | None] = {}
         self._levels: dict[str, int] = {}
         self._handler: Any = None
+        self._frozen: Any = None
         self.operations: dict[str, Callable[..., Any]] = {
             "patch": self._patch,
             "unpatch": self._unpatch,
@@ -58,6 +59,7 @@ class SurroundingsInside:
             "descriptor": self._set_descriptor,
             "variables": self._set_variables,
             "headroom": self._set_headroom,
+            "freeze": self._freeze,
             "log_levels": self._set_log_levels,
         }
 
@@ -119,6 +121,16 @@ class SurroundingsInside:
 
     def _set_headroom(self, frames: int | None) -> None:
         self._headroom = frames
+
+    def _freeze(self, moment: tuple[str, object] | None) -> None:
+        if self._frozen is not None:
+            self._frozen.stop()
+            self._frozen = None
+        if moment is not None:
+            library: Any = importlib.import_module(moment[0])
+            freeze = library.freeze_time if moment[0] == "freezegun" else library.travel
+            self._frozen = freeze(moment[1], tick=False)
+            self._frozen.start()
 
     def _set_log_levels(self, levels: tuple[tuple[str, int], ...] | None) -> None:
         import logging

@@ -212,7 +212,7 @@ class InsideCodec(Codec):
                 error.args = tuple(arguments)
             return error
         if role == "mock":
-            return mocks.stand_in(details[0], details[1], partial(ask, "use", number))
+            return mocks.stand_in(details[0], details[1], details[2], partial(ask, "use", number))
         if role == "input":
             return BorrowedInput(partial(ask, "use", number))
         if role == "iterator":

@@ -20,6 +20,7 @@ from pytest_jail.remote.callers import UNPATCHED
 from pytest_jail.remote.codec import wire
 from pytest_jail.remote.codec.wire import HEADER
 from pytest_jail.remote.errors import CannotCross
+from pytest_jail.remote.in_step import seeds
 from pytest_jail.remote.in_step.temporary import TemporaryInside
 from pytest_jail.remote.serving import operations
 from pytest_jail.remote.serving.applying import SurroundingsInside
@@ -59,8 +60,8 @@ class Server:
             "await": self._await,
             "cancel": self._cancel,
             "compiled": self._take_compiled,
-            "set_random": random.setstate,
-            "get_random": random.getstate,
+            "set_random": seeds.set_state,
+            "get_random": seeds.get_state,
             "take_files": temporary.take,
             "give_files": temporary.give,
         }
