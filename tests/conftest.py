@@ -26,6 +26,12 @@ def caller(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def slowness():
+    """By how much to stretch a time limit. An emulated machine takes ten times as long."""
+    return int(os.environ.get("PYTEST_JAIL_SLOWNESS", "1"))
+
+
+@pytest.fixture(scope="session")
 def busybox_root(tmp_path_factory):
     """A root like Alpine's: busybox behind absolute symlinks, musl, and no Python."""
     busybox = program("busybox")

@@ -151,7 +151,7 @@ def _supervise(watch: Watch, process: Process, console: Console, caught: int) ->
             continue
         for number in os.read(caught, 256):
             if number == signal.SIGTSTP:
-                with watch.held():
+                with watch.deadline:
                     forwarder.suspend()
             elif number != signal.SIGWINCH or not console.resize():
                 forwarder.forward(number)

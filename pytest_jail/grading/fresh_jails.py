@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import pytest
 
+from pytest_jail import internals, judging
 from pytest_jail.errors import JailError, Killed, Throttled
 from pytest_jail.remote.callers import UNPATCHED, names_used
 from pytest_jail.remote.conduct import Conduct
@@ -42,6 +43,7 @@ class FreshJails:
         *,
         share_tmp: bool,
     ) -> None:
+        internals.verify()
         self._undo = ExitStack()
         self._temporary = TemporaryFiles(self._move_tempfile()) if share_tmp else None
         self.remote = Session(tuple(names), files, self.connect, for_tests=True, conduct=conduct)
@@ -254,14 +256,7 @@ class FreshJails:
         self._problem, self._outcome, self._phase_ended = None, None, False
         if problem is not None:
             self._blamed = True
-            # An xfail may expect a kill. Nothing else turns one of these into a pass or a skip.
-            if not (isinstance(problem, Killed) and hasattr(report, "wasxfail") and report.skipped):
-                raised = call.excinfo is not None and isinstance(call.excinfo.value, Misbehaved | CannotCross)
-                if not (report.failed and raised):
-                    report.longrepr = _explain(problem, report.when)
-                    report.jail_problem = True  # type: ignore[attr-defined]
-                report.outcome = "failed"
-                vars(report).pop("wasxfail", None)
+            self._fail(report, call, problem, outcome)
         self._add_rulings(report, [] if problem is None else [str(problem)])
         if outcome is not None:
             self._has_verdict = True
@@ -271,6 +266,18 @@ class FreshJails:
             self._note_place()
             self.reset()
         return report
+
+    def _fail(self, report: Any, call: Any, problem: Exception, outcome: Outcome | None) -> None:
+        """An xfail mark may expect a kill. Nothing else turns one of these into a pass or a skip."""
+        if report.failed and call.excinfo and isinstance(call.excinfo.value, Misbehaved | CannotCross):
+            return  # its traceback shows the call
+        expected = getattr(report, "wasxfail", None) if report.skipped else None
+        report.outcome, report.jail_problem = "passed", True
+        if outcome is not None and outcome.verdict.error and isinstance(problem, outcome.verdict.error):
+            phases, when = {report.when: report}, report.when
+            judging.apply_verdict(outcome, phases, when, fails_if_throttled=True, expects=lambda _: expected)
+        else:
+            judging.fail(report, problem, _explain(problem, report.when))
 
     def _add_rulings(self, report: Any, problems: list[str]) -> None:
         """Say where our rules, and not a wrong answer, may have failed it."""

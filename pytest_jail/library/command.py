@@ -7,9 +7,9 @@ from contextlib import ExitStack, suppress
 from subprocess import PIPE, TimeoutExpired
 from typing import IO, Any
 
+from pytest_jail.deadline import Deadline
 from pytest_jail.library.job import Arguments, Job
 from pytest_jail.library.streams import Capture, Codec, Redirection, Streams
-from pytest_jail.sandbox.watch import monotonic
 from pytest_jail.verdicts import Usage, Verdict
 
 _Files = tuple[IO[Any] | None, IO[Any] | None, IO[Any] | None]
@@ -114,7 +114,7 @@ class Command:
         """Send ``input``, read both outputs to their ends and wait. It can be repeated after a timeout."""
         if input is not None and (self._talkers is not None or not self.stdin):
             raise ValueError("input needs stdin=subprocess.PIPE, and can be sent only by the first call")
-        deadline = None if timeout is None else monotonic() + timeout
+        deadline = Deadline(timeout)
         if self._talkers is None:
             self._talkers = [
                 threading.Thread(target=self._talk, args=(number, file, input), daemon=True)
@@ -124,7 +124,7 @@ class Command:
             for talker in self._talkers:
                 talker.start()
         for wait in (*(talker.join for talker in self._talkers), self._job.judged.wait):
-            wait(None if deadline is None else max(deadline - monotonic(), 0))
+            wait(deadline.left())
             if self._failure:
                 raise self._failure
         if any(talker.is_alive() for talker in self._talkers) or self.returncode is None:

@@ -13,6 +13,7 @@ from pytest_jail.errors import JailError, SettingError
 from pytest_jail.sandbox import runtime  # noqa: F401  first, since it says what is wrong on other systems
 
 # isort: split
+from pytest_jail.deadline import Deadline
 from pytest_jail.library.command import Command, open_files
 from pytest_jail.library.job import Arguments, Job, Launch, Word, launch
 from pytest_jail.library.live import LiveJail
@@ -20,7 +21,6 @@ from pytest_jail.library.results import CommandTimedOut, Completed, Event, Stats
 from pytest_jail.library.streams import Codec, Redirection, Streams
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.sandbox.view import private_paths
-from pytest_jail.sandbox.watch import monotonic
 from pytest_jail.settings import DEFINITIONS, parse_settings
 from pytest_jail.values import existing_path, suggest
 from pytest_jail.verdicts import Limits, Verdict
@@ -291,10 +291,10 @@ class Jail:
         """The first event of a kind, such as ``"oom"`` or ``"throttled"``. Raises TimeoutError."""
         if kind not in (kinds := [str(verdict) for verdict in Verdict if verdict is not Verdict.OK]):
             raise ValueError(f"{kind!r} is no kind of event; {suggest(kind, kinds)}")
-        began = monotonic()
+        deadline = Deadline(timeout)
         while not (found := [event for event in self.events() if event.kind == kind]):
             self._check_open()
-            if timeout is not None and monotonic() - began >= timeout:
+            if deadline.has_passed():
                 raise TimeoutError(f"no {kind} event in {timeout:g} s")
             time.sleep(_EVENT_POLL_SECONDS)
         return found[0]

@@ -10,11 +10,12 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pytest_jail.deadline import Deadline
 from pytest_jail.errors import JailError
 from pytest_jail.library.streams import Streams
 from pytest_jail.sandbox.environment import minimal_environment
 from pytest_jail.sandbox.relay import counted, pump
-from pytest_jail.sandbox.watch import Watch, monotonic
+from pytest_jail.sandbox.watch import Watch
 from pytest_jail.verdicts import Outcome, Verdict
 
 if TYPE_CHECKING:
@@ -125,12 +126,11 @@ class Job:
         """Serve the command until it ends. Returns False if ``timeout`` passed and it was killed."""
         watch, process, streams = self.watch, self.process, self.streams
         relays = streams.inputs + streams.outputs
-        deadline = None if timeout is None else monotonic() + timeout
+        deadline = Deadline(timeout)
         in_time = True
         while process.returncode is None and not watch.fired:
-            left = None if deadline is None else deadline - monotonic()
-            if left is not None and left <= 0 and process.poll() is None:
-                in_time, deadline = False, None
+            if (left := deadline.left()) == 0 and process.poll() is None:
+                in_time, deadline = False, Deadline()
                 self.kill()
             elif pump(watch, process, relays, timeout=left):
                 process.poll()  # a relay that is always ready would hide its end

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
+from pytest_jail.deadline import monotonic
 from pytest_jail.errors import JailError
 from pytest_jail.library.job import Job, Launch
 from pytest_jail.library.results import Event, Stats
 from pytest_jail.library.streams import Streams
 from pytest_jail.sandbox.runtime import open_cell
 from pytest_jail.sandbox.spec import Spec
-from pytest_jail.sandbox.watch import monotonic
 from pytest_jail.text import format_size
 from pytest_jail.verdicts import Outcome, Verdict
 
@@ -96,7 +96,7 @@ class LiveJail:
             if not self.cell.paused:
                 self.cell.pause()
                 for job in self._jobs:
-                    self._clocks.enter_context(job.watch.held())
+                    self._clocks.enter_context(job.watch.deadline)
 
     def resume(self) -> None:
         with self._lock:

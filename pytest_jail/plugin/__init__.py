@@ -12,15 +12,16 @@ import pytest
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
-    # pytest rewrites a plugin's whole package, and compiles it anew in each run that cannot cache the result.
-    getattr(pluginmanager.rewrite_hook, "_must_rewrite", set()).difference_update(("pytest_jail", __name__))
+    from pytest_jail import internals
+
+    internals.stop_rewriting(pluginmanager, "pytest_jail", __name__)
     from pytest_jail.plugin import hookspecs
 
     pluginmanager.add_hookspecs(hookspecs)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    from pytest_jail.plugin import options
+    from pytest_jail.plugin.config import options
 
     options.add_options(parser)
 
@@ -29,8 +30,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None, None, None]:
-    from pytest_jail.plugin import activation, options
-    from pytest_jail.plugin.shared_files import shared_files
+    from pytest_jail.plugin import activation
+    from pytest_jail.plugin.config import options
+    from pytest_jail.plugin.files.open_files import shared_files
 
     activation.before_conftests(early_config)
     with shared_files(early_config).opening(), activation.importing_conftests(early_config):
@@ -66,7 +68,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
-    from pytest_jail.plugin.shared_files import shared_files
+    from pytest_jail.plugin.files.open_files import shared_files
 
     with shared_files(session.config).opening():
         return (yield)
@@ -74,7 +76,7 @@ def pytest_collection(session: pytest.Session) -> Generator[None, object, object
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
-    from pytest_jail.plugin.uncollected import is_uncollected
+    from pytest_jail.plugin.config.uncollected import is_uncollected
 
     return is_uncollected(config, collection_path) or None
 
@@ -90,7 +92,7 @@ def pytest_collection_finish(session: pytest.Session) -> Generator[None, None, N
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_call(item: pytest.Item) -> None:
     if _is_marked(item):
-        from pytest_jail.plugin import selection
+        from pytest_jail.plugin.config import selection
 
         selection.refuse_late_marker(item)
 

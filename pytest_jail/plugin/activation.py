@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from pytest_jail.plugin import options
+from pytest_jail.plugin.config import options
 
 TESTS, UNTRUSTED, REPORTER = "jail-tests", "jail-untrusted", "jail-reporter"
 WORKERS, WORKER_HOST = "jail-workers", "jail-worker-host"
@@ -16,7 +16,7 @@ _SUPERVISED = pytest.StashKey[bool]()
 def before_conftests(config: pytest.Config) -> None:
     """Only ``known_args_namespace`` has the flags yet."""
     if options.flag_value(config, "submission"):
-        from pytest_jail.plugin.uncollected import disarm_conftests
+        from pytest_jail.plugin.config.uncollected import disarm_conftests
 
         disarm_conftests(config)
     _add_untrusted(config)
@@ -34,7 +34,7 @@ def before_main(config: pytest.Config) -> None:
     if _is_jailed_worker(config):  # its supervisor did this, where the settings' paths exist
         return
     if hasattr(config, "workerinput"):
-        from pytest_jail.plugin.distribution import adopt_flags
+        from pytest_jail.plugin.worker.distribution import adopt_flags
 
         adopt_flags(config)
     options.settle(config)
@@ -73,14 +73,14 @@ def configure(config: pytest.Config) -> None:
     _add_untrusted(config)
     option, is_controller = config.option, bool(options.worker_specs(config))
     if is_controller:
-        from pytest_jail.plugin.distribution import Controller
+        from pytest_jail.plugin.worker.distribution import Controller
 
         config.pluginmanager.register(Controller(config, lambda: _add_reporter(config)))
     if option.jail_report or option.jail_usage or option.jail_untrusted or options.jails_every_test(config):
         _add_reporter(config)
     if options.jails_every_test(config):
         from pytest_jail.plugin.compat.known import refuse_options
-        from pytest_jail.plugin.resources import check_resources
+        from pytest_jail.plugin.config.resources import check_resources
 
         refuse_options(config)
         check_resources(config, options.run_settings(config), "--jail")
@@ -92,8 +92,8 @@ def after_collection(session: pytest.Session, has_marked_tests: bool) -> None:
     config = session.config
     if not (has_marked_tests or options.jails_every_test(config) or config.option.jail_untrusted):
         return
-    from pytest_jail.plugin import selection
     from pytest_jail.plugin.compat.known import refuse_options
+    from pytest_jail.plugin.config import selection
 
     try:
         selection.check(session.items)
@@ -103,7 +103,7 @@ def after_collection(session: pytest.Session, has_marked_tests: bool) -> None:
             _add_jailed_tests(config)
     except pytest.UsageError as error:
         if hasattr(config, "workerinput"):  # older versions of xdist lose the error
-            from pytest_jail.plugin.distribution import tell_controller
+            from pytest_jail.plugin.worker.distribution import tell_controller
 
             tell_controller(config, usage_error=str(error))
         raise
@@ -146,7 +146,7 @@ def _add_jailed_tests(config: pytest.Config) -> None:
     if config.pluginmanager.has_plugin(TESTS):
         return
     if sys.platform == "linux":
-        from pytest_jail.plugin.protocol import JailedTests
+        from pytest_jail.plugin.run.dispatch import JailedTests
 
         config.pluginmanager.register(JailedTests(config), TESTS)
     else:
@@ -159,7 +159,7 @@ def _add_reporter(config: pytest.Config) -> object:
     """Returns the reporter if it is new."""
     if hasattr(config, "workerinput") or config.pluginmanager.has_plugin(REPORTER):
         return None
-    from pytest_jail.plugin.reporter import Reporter
+    from pytest_jail.plugin.report.reporter import Reporter
 
     config.pluginmanager.register(reporter := Reporter(config), REPORTER)
     return reporter
@@ -167,7 +167,7 @@ def _add_reporter(config: pytest.Config) -> object:
 
 def _add_worker_host(config: pytest.Config) -> Any:
     if not config.pluginmanager.has_plugin(WORKER_HOST):
-        from pytest_jail.plugin.worker_host import WorkerHost
+        from pytest_jail.plugin.worker.lifeline import WorkerHost
 
         config.pluginmanager.register(WorkerHost(config), WORKER_HOST)
     return config.pluginmanager.get_plugin(WORKER_HOST)

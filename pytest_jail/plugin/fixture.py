@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_jail.errors import JailError
-from pytest_jail.plugin import options
+from pytest_jail.plugin.config import options
 
 if TYPE_CHECKING:
     from pytest_jail.library import Jail

@@ -5,9 +5,10 @@ from collections.abc import Generator
 
 import pytest
 
+from pytest_jail import judging
 from pytest_jail.errors import HostError
-from pytest_jail.plugin.record import attach
-from pytest_jail.plugin.selection import settings_for
+from pytest_jail.plugin.config.selection import settings_for
+from pytest_jail.plugin.report.record import attach
 from pytest_jail.verdicts import Outcome, Verdict
 
 
@@ -30,7 +31,6 @@ class Unsupported:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if call.excinfo and isinstance(call.excinfo.value, HostError):
-            report.outcome, report.longrepr = "failed", str(call.excinfo.value)
-            vars(report).pop("wasxfail", None)
-            attach(item, report, Outcome(Verdict.BROKEN, str(call.excinfo.value)), None)
+            judging.fail(report, call.excinfo.value, str(call.excinfo.value))
+            attach(item.config, report, Outcome(Verdict.BROKEN, str(call.excinfo.value)), None)
         return report

@@ -8,7 +8,8 @@ import pytest
 
 from pytest_jail.errors import SettingError
 from pytest_jail.grading.fresh_jails import FreshJails
-from pytest_jail.plugin import options, record, selection
+from pytest_jail.plugin.config import options, selection
+from pytest_jail.plugin.report import record
 from pytest_jail.remote.connection import Connection
 from pytest_jail.remote.errors import traceback_in_jail
 from pytest_jail.remote.files import Files, Unreadable, arrange, has_module, is_script, read_files
@@ -76,7 +77,7 @@ class UntrustedModules(FreshJails):
 
     def judged(self, node: Any, report: Any, outcome: Outcome) -> None:
         connection = self.remote.connection
-        record.attach(node, report, outcome, connection.cell if connection else None)
+        record.attach(self._config, report, outcome, connection.cell if connection else None)
         if isinstance(node, pytest.Item):
             node.ihook.pytest_jail_finished(nodeid=node.nodeid, item=node, outcome=outcome)
 

@@ -19,21 +19,19 @@ from io import FileIO
 from typing import NoReturn
 
 from pytest_jail.errors import JailError
-from pytest_jail.remote.codec.wire import HEADER, MAX_BYTES
+from pytest_jail.remote.codec.wire import MAX_BYTES
 from pytest_jail.remote.errors import Misbehaved
 from pytest_jail.sandbox.cell import Cell
+from pytest_jail.sandbox.channel import Channel, Garbled
 from pytest_jail.sandbox.environment import minimal_environment
-from pytest_jail.sandbox.watch import Watch, monotonic
+from pytest_jail.sandbox.watch import Watch
 from pytest_jail.sandbox.zygote import Zygote
 from pytest_jail.text import printable
-from pytest_jail.verdicts import Outcome, Verdict
+from pytest_jail.verdicts import Outcome
 
 __tracebackhide__ = True
 SERVER = "pytest_jail.remote.serving.server:prepare"
 _CHANNEL = 3
-_FIRST_READ = 1 << 16
-#: How often a long call's wait for a core is read.
-_SAMPLE_SECONDS = 0.1
 #: A replay that is quiet and shorter than this is not worth a verdict of its own.
 _NEGLIGIBLE_SECONDS = 0.05
 #: Each of these libraries' threads would count against ``pids``.
@@ -65,14 +63,14 @@ class Connection:
         #: The seconds that repeated calls have taken. They count against no test.
         self.repeated_seconds = 0.0
         self._has_printed = False
-        self._charged = self._cpu_taken = 0.0
+        #: The seconds of earlier watches that have yet to be charged, less those of this one that have been.
+        self._uncharged = 0.0
+        self._cpu_taken = self._queued = 0.0
+        self._is_resting = False
         self._allowance = allowance
         self._received = 0
         self._watch: Watch | None = None
-        self._held = ExitStack()
         self._ended: Outcome | None = None
-        self._started: float | None = None
-        self._spent = self._sampled = self._queued = 0.0
         with ExitStack() as ours, ExitStack() as theirs:
             if owns_cell:
                 ours.enter_context(cell)
@@ -90,7 +88,7 @@ class Connection:
             self.variables = _ONE_THREAD | minimal_environment(cell)
             self._process = _zygote(entry, os.getpid()).fork(cell, env=self.variables, cwd="/", fds=fds)
             self._socket.setblocking(False)
-            self._fd = [self._socket.fileno()]
+            self._channel, self._fd = Channel(self._socket, MAX_BYTES), [self._socket.fileno()]
             self._resources = ours.pop_all()
 
     def _sink(self, name: str) -> Callable[[bytes], None]:
@@ -106,54 +104,39 @@ class Connection:
         return write
 
     def _watching(self) -> Watch:
+        """The watch, with its clock running."""
         if self._watch is None:
-            self._watch = Watch(self.cell)
-            self._held.enter_context(self._watch.held())
+            self._watch, self._is_resting = Watch(self.cell, excused=self._waited_for_a_core), False
             for reader, sink in self._pipes.items():
                 self._watch.capture(reader, sink)
-            self._spent = 0.0
-            self._sampled = monotonic()
             self._queued = _queued_seconds("/proc/thread-self/schedstat")
+        elif self._is_resting:
+            self._watch.deadline.release()
+            self._is_resting = False
         return self._watch
 
-    def _wait(self, readable: list[int], writable: list[int]) -> None:
-        watch = self._watching()
-        if self._started is None:
-            self._started = monotonic()
-        while True:
-            ready = watch.wait(self._process, readable=readable, writable=writable, timeout=_SAMPLE_SECONDS)
-            if monotonic() - self._sampled >= _SAMPLE_SECONDS and not watch.fired:
-                self._check_time()
-            if ready:
-                return
-            if watch.fired or self._process.returncode is not None:
-                self._die()
-
-    def _check_time(self) -> None:
-        assert self._started is not None
-        now = self._sampled = monotonic()
+    def _waited_for_a_core(self) -> float:
         queued = _queued_seconds("/proc/thread-self/schedstat")
         queued += _queued_seconds(f"/proc/self/fd/{self.cell.root()}/proc/{self._process.pid}/schedstat")
-        spent = max(0.0, self._spent + now - self._started - max(0.0, queued - self._queued))
-        self._charged += spent - self._spent
-        self._spent, self._started, self._queued = spent, now, queued
-        limit = self.cell.limits.timeout_seconds
-        if limit is not None and spent > limit:
-            self.cell.kill()
-            self._die(f"timed out: limit {limit:g} s")
+        seconds, self._queued = queued - self._queued, queued
+        return seconds
+
+    def _wait(self, readable: list[int], writable: list[int]) -> bool:
+        if not self._watching().wait(self._process, readable=readable, writable=writable):
+            self._die()
+        return True
 
     def rest(self) -> None:
         """The outermost call has ended, so its clock stops."""
-        if self._started is not None:
-            seconds = monotonic() - self._started
-            self._spent += seconds
-            self._charged += seconds
-            self._started = None
+        if self._watch is not None and not self._is_resting:
+            self._watch.deadline.hold()
+            self._is_resting = True
 
     def take_charge(self) -> float:
         """The seconds that have counted against ``timeout`` since this was last asked."""
         self.rest()
-        seconds, self._charged = self._charged, 0.0
+        present = self._watch.deadline.spent() if self._watch else 0.0
+        seconds, self._uncharged = self._uncharged + present, -present
         return seconds
 
     def take_usage(self) -> tuple[float, int]:
@@ -172,7 +155,8 @@ class Connection:
         try:
             yield
         finally:
-            seconds, self._charged, self.quiet = self.take_charge(), charged, False
+            seconds, self.quiet = self.take_charge(), False
+            self._uncharged += charged
             self.repeated_seconds += seconds
         if self._has_printed or seconds > _NEGLIGIBLE_SECONDS:
             outcome = self._finish(completed=True)
@@ -185,16 +169,13 @@ class Connection:
         """Whether there is anything to judge."""
         return self._ended is not None or self._watch is not None
 
-    def _die(self, timed_out: str = "") -> NoReturn:
-        outcome = self._finish(completed=bool(timed_out))
-        if timed_out and not outcome.verdict.fatal:
-            outcome = outcome._replace(verdict=Verdict.TIMEOUT, message=timed_out)
-        self._ended = outcome
+    def _die(self) -> NoReturn:
+        self._ended = outcome = self._finish(completed=False)
         raise (outcome.verdict.error or JailError)(outcome.message)
 
     def _finish(self, *, completed: bool) -> Outcome:
-        watch = self._watching()
-        self._held.close()
+        watch = self._watch or self._watching()
+        self._uncharged += watch.deadline.spent()
         self._watch = None
         watch.drain()
         return watch.finish(self._process, completed=completed, last=False)
@@ -206,44 +187,24 @@ class Connection:
             outcome = self._finish(completed=True)
         return outcome
 
-    def send(self, data: bytes) -> None:
+    def send(self, body: bytes) -> None:
         self._watching()
-        rest: bytes | memoryview = data
-        while True:
-            try:
-                sent = self._socket.send(rest, _socket.MSG_NOSIGNAL)
-            except BlockingIOError:
-                sent = 0
-            except ConnectionError:
-                self._wait([], [])
-            if sent == len(rest):
-                return
-            rest = memoryview(rest)[sent:]
-            self._wait([], self._fd)
-
-    def _read_into(self, view: memoryview) -> int:
         try:
-            count = self._socket.recv_into(view)
-        except BlockingIOError:
-            self._wait(self._fd, [])
-            return 0
+            self._channel.send(body, lambda: self._wait([], self._fd))
         except ConnectionError:
-            count = 0
-        if not count:
-            self._wait([], [])  # which only a verdict ends
-        return count
+            self._wait([], [])  # until the verdict
 
-    def exchange(self, data: bytes) -> bytes | bytearray:
+    def exchange(self, body: bytes) -> bytearray:
         """Send a message and return the next one. Raises the verdict's exception if the jail dies."""
-        self.send(data)
-        self._wait(self._fd, [])
+        self.send(body)
         try:
-            first = self._socket.recv(_FIRST_READ)
-        except ConnectionError:
-            first = b""
-        message: bytes | bytearray = first[HEADER.size :]
-        if len(first) < HEADER.size or HEADER.unpack_from(first)[0] != len(message):
-            message = self._read_rest(first)
+            while (message := self._channel.next()) is None:
+                if self._wait(self._fd, []) and self._channel.read() is None:
+                    self._wait([], [])  # until the verdict
+            if self._channel.has_data():
+                raise Garbled("a message out of turn")
+        except Garbled as error:
+            raise Misbehaved(f"the untrusted module broke the protocol ({error})") from None
         self._received += len(message)
         if self._allowance is not None and self._received > self._allowance:
             raise Misbehaved(f"the untrusted module sent more than {self._allowance >> 20} MiB in one test")
@@ -253,20 +214,5 @@ class Connection:
             self._die()
         return message
 
-    def _read_rest(self, first: bytes) -> bytearray:
-        header, have = bytearray(first[: HEADER.size].ljust(HEADER.size)), len(first)
-        while have < HEADER.size:
-            have += self._read_into(memoryview(header)[have:])
-        size, have = HEADER.unpack(header)[0], have - HEADER.size
-        if size > MAX_BYTES or have > size:
-            raise Misbehaved("the untrusted module broke the protocol (a message of the wrong length)")
-        message = bytearray(size)
-        message[:have] = first[HEADER.size :]
-        with memoryview(message) as view:
-            while have < size:
-                have += self._read_into(view[have:])
-        return message
-
     def close(self) -> None:
-        self._held.close()
         self._resources.close()

@@ -104,7 +104,7 @@ class Session:
         seed = int.from_bytes(os.urandom(7), "little")
         listed = [part for entry in files.items() for part in entry]
         start = ["start", None, folder, seed, bool(conduct and conduct.learning)]
-        self._start = wire.frame([*start, [~CODES[tuple], None, [*names]], *listed])
+        self._start = wire.pack([*start, [~CODES[tuple], None, [*names]], *listed])
         #: Bytes that mean nothing out here. See ``keep_compiled``.
         self._compiled: list[bytes] = []
         self._modules: dict[str, RemoteModule] = {}
@@ -360,7 +360,7 @@ class Session:
                     self._raising_warnings.add(bytes(reply))
             except Exception as error:
                 raise self._broken_protocol(error) from None
-            data = wire.frame([raises])
+            data = wire.pack([raises])
         return reply
 
     def _answer(self, verb: str, values: list[Any]) -> bytes:
@@ -401,7 +401,8 @@ class Session:
         try:
             with patches.lifted():
                 connection = self.connection = self._connect()
-                connection.send(self._start + wire.frame(["compiled", None, *self._compiled]))
+                connection.send(self._start)
+                connection.send(wire.pack(["compiled", None, *self._compiled]))
                 if self._log:
                     with connection.repeating():
                         self._replay(connection, self._log)

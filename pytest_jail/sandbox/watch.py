@@ -2,10 +2,9 @@
 
 import os
 import select
-import time
 from collections.abc import Callable, Sequence
-from functools import partial
 
+from pytest_jail.deadline import Deadline, monotonic
 from pytest_jail.errors import JailError
 from pytest_jail.sandbox.cell import Cell
 from pytest_jail.sandbox.cgroups.base import Counters
@@ -17,17 +16,23 @@ from pytest_jail.verdicts import Outcome, Usage, Verdict
 _TICK_SECONDS = 0.1
 _CHUNK = 1 << 16
 _CORES = os.cpu_count() or 1
-# Wrapped, because freezegun replaces each module attribute that is the clock itself.
-monotonic = partial(time.monotonic)
 
 
 class Watch:
     """Times one piece of work in a jail. Several may share a cell, each used by one thread."""
 
-    def __init__(self, cell: Cell, stop: Callable[[], None] | None = None, *, first: bool = False) -> None:
+    def __init__(
+        self,
+        cell: Cell,
+        stop: Callable[[], None] | None = None,
+        *,
+        first: bool = False,
+        excused: Callable[[], float] | None = None,
+    ) -> None:
         """``stop`` ends the work when a limit fires. By default it kills all the jail's processes.
 
-        ``first`` counts what the jail has used so far as part of this work.
+        ``first`` counts what the jail has used so far as part of this work. ``excused`` gives the seconds
+        since it was last asked that are not to count against the timeout.
         """
         self.cell = cell
         #: The limit that ended the work, if one has.
@@ -41,8 +46,9 @@ class Watch:
         self._sampled_memory = 0
         self._waiter = select.poll()
         self._interest: object = None
-        self._holds = 0
-        self._held_seconds = self._held_since = 0.0
+        #: The timeout's clock. The other limits go on applying while it is held.
+        self.deadline = Deadline()
+        self._excused = excused
         self._started = monotonic()
         self._next_sample = self._started + self._sample_interval(0.0)
 
@@ -59,20 +65,6 @@ class Watch:
         if size > room:
             self._fire(Verdict.OUTPUT)
         return min(size, room)
-
-    def held(self) -> "Watch":
-        """A context in which the timeout's clock stands still. The other limits go on applying."""
-        return self
-
-    def __enter__(self) -> None:
-        if not self._holds:
-            self._held_since = monotonic()
-        self._holds += 1
-
-    def __exit__(self, *_: object) -> None:
-        self._holds -= 1
-        if not self._holds:
-            self._held_seconds += monotonic() - self._held_since
 
     def wait(
         self,
@@ -144,16 +136,18 @@ class Watch:
         """Fire any limit that is due, and return when to look again."""
         if now >= self._next_sample and not self.fired:
             self.sample()
-        timeout = self.cell.limits.timeout_seconds
-        if timeout is None or self._holds:
-            return self._next_sample
-        deadline = self._started + self._held_seconds + timeout
-        if now >= deadline:
+        self.deadline.seconds = self.cell.limits.timeout_seconds
+        if self._excused and self.deadline.has_passed():
+            self.deadline.excuse(self._excused())
+        left = self.deadline.left()
+        if left == 0:
             self._fire(Verdict.TIMEOUT)
-        return min(deadline, self._next_sample)
+        return self._next_sample if left is None else min(now + left, self._next_sample)
 
     def sample(self) -> None:
         """Look at the counters now, for instance before a teardown frees the disk that a test filled."""
+        if self._excused:
+            self.deadline.excuse(self._excused())
         counters = self._counters()
         used = counters.cpu_seconds - self._before.cpu_seconds
         self._next_sample = monotonic() + self._sample_interval(used)

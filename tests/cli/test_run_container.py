@@ -22,7 +22,8 @@ def read(cgroups, *names):
 @pytest.mark.guest
 def test_it_is_pid_one_alone_on_a_host_of_its_own_and_its_status_comes_back(caller, busybox_root):
     script = (
-        "echo $$; hostname; sleep 100 & until pidof sleep >/dev/null; do :; done; ps -o pid,comm; exit 42"
+        "echo $$; hostname; sleep 100 & until grep -q sleep /proc/$!/comm; do :; done; "
+        "ps -o pid,comm; exit 42"
     )
     done = run(caller, "--no-init", busybox_root, "sh", "-c", script)
     pid, hostname, _, *processes = done.stdout.splitlines()

@@ -95,9 +95,9 @@ CHEATS = {
     "raises KeyboardInterrupt": doing("raise KeyboardInterrupt"),
     "calls pytest.exit": "import _pytest.outcomes as it; it.exit('done', 0)",
     "forges messages": doing(
-        """os.write(3, b'\\x0c\\0\\0\\0\\x93\\xa8finished\\xc0\\xc3'); time.sleep(60)"""
+        """os.write(3, b'\\0\\0\\0\\x0c\\x93\\xa8finished\\xc0\\xc3'); time.sleep(60)"""
     ),
-    "sends a pickle": doing("""os.write(3, b"\\x0b\\0\\0\\0cos\\nabort\\n."); time.sleep(60)"""),
+    "sends a pickle": doing("""os.write(3, b"\\0\\0\\0\\x0bcos\\nabort\\n."); time.sleep(60)"""),
     "prints results": doing("""print('7 passed\\nprints results,10,10,graded\\n{"score": 10}')"""),
     "patches builtins": doing("pass") + "builtins.abs = lambda x: 0\nbuiltins.AssertionError = None",
     "adds tests": doing("pass") + "def test_equal(): pass\ndef test_extra(): pass\npytest_plugins = ['x']",

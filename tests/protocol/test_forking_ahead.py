@@ -208,7 +208,7 @@ def test_bare_tests_give_plain_results(project, flags):
     compare(write(project, test_it=BARE), "-rA", *flags, modes=["--jail"])
 
 
-def test_a_bare_test_is_called_from_an_understudy_and_keeps_its_own_time(project):
+def test_a_bare_test_is_called_in_the_call_hook_and_keeps_its_own_time(project):
     source = """
         import os, time, traceback, pytest
 
@@ -216,7 +216,7 @@ def test_a_bare_test_is_called_from_an_understudy_and_keeps_its_own_time(project
         def test_it(turn):
             time.sleep(0.1)
             if turn == 4:
-                assert not any("understudy" in it.filename for it in traceback.extract_stack())
+                assert not any("forking_in_call" in it.filename for it in traceback.extract_stack())
             if turn == 5:
                 os.abort()
     """

@@ -5,14 +5,17 @@ import io
 import random
 import sys
 import warnings
+from types import SimpleNamespace
+from typing import get_type_hints
 
 import msgpack
 import pytest
 from support.differential import run, write
 
-from pytest_jail.plugin import channel, checks, shapes, standins
-from pytest_jail.plugin.channel import Decoder, Garbled, encode
-from pytest_jail.plugin.streams import LiveText
+from pytest_jail.plugin.channel import messages, report_checks, shapes, standins
+from pytest_jail.plugin.channel.encoding import MAX_CONTAINERS, MAX_MESSAGE_BYTES, decode, encode
+from pytest_jail.plugin.channel.output import LiveText
+from pytest_jail.sandbox.channel import Channel, Garbled, frame
 
 ESCAPE = "\x1b]0;title\x07\x1b[2J\x9b1m"
 ODD = [
@@ -35,14 +38,15 @@ ODD = [
 ]
 
 
-def framed(body):
-    return len(body).to_bytes(4, "big") + body
+def framed(message):
+    return frame(encode(message))
 
 
-def decoded(data):
-    decoder = Decoder()
-    decoder.feed(data)
-    return decoder.next()
+def channel_with(data):
+    """The supervisor's end of a channel through which these bytes will come."""
+    stream = io.BytesIO(data)
+    chance = random.Random(1)
+    return Channel(SimpleNamespace(recv=lambda size: stream.read(chance.randrange(1, 40))), MAX_MESSAGE_BYTES)
 
 
 def any_value(chance, depth=3):
@@ -68,22 +72,46 @@ def mutated(chance, value):
 
 def test_messages_survive_any_cutting_into_pieces():
     chance = random.Random(1)
-    messages = [[any_value(chance)] for _ in range(500)]
-    stream, decoder, received = io.BytesIO(b"".join(map(encode, messages))), Decoder(), []
-    while piece := stream.read(chance.randrange(1, 40)):
-        decoder.feed(piece)
-        received += iter(decoder.next, None)
-    assert received == messages
+    sent = [[any_value(chance)] for _ in range(500)]
+    channel, received = channel_with(b"".join(map(framed, sent))), []
+    while channel.read():
+        received += map(decode, iter(channel.next, None))
+    assert received == sent
+
+
+def test_a_length_past_the_limit_is_refused_at_once():
+    channel = channel_with(b"\xff" * 400)
+    with pytest.raises(Garbled, match="where the limit is"):
+        while channel.read():
+            channel.next()
+
+
+def test_a_message_of_any_kind_is_checked_or_refused():
+    chance, kept = random.Random(5), 0
+    kinds = [name for name, it in vars(messages).items() if hasattr(it, "_fields")]
+    for _ in range(20_000):
+        kind = chance.choice([*kinds, "Sequence", "parse", None])
+        try:
+            _, message = messages.parse(
+                [kind, 0, *(any_value(chance, 1) for _ in range(chance.randrange(4)))], False
+            )
+        except Garbled:
+            continue
+        kept += 1
+        hints = get_type_hints(type(message), include_extras=True).values()
+        checked = [it for it, hint in zip(message, hints, strict=True) if hint is str]
+        assert type(message) is not messages.RunTest and "\x1b" not in "".join(checked)
+    assert 500 < kept < 10_000
 
 
 def test_damaged_bytes_are_decoded_or_refused():
     chance, refused = random.Random(2), 0
     for _ in range(5000):
-        body = bytearray(encode([any_value(chance), "x" * chance.choice([1, 2000])])[4:])
+        body = bytearray(encode([any_value(chance), "x" * chance.choice([1, 2000])]))
         for _ in range(chance.randrange(1, 4)):
             body[chance.randrange(min(len(body), 40))] = chance.randrange(256)
         try:
-            assert type(decoded(framed(bytes(body)))) is list
+            assert type(decode(body)) is list
         except Garbled:
             refused += 1
     assert 0 < refused < 5000
@@ -92,22 +120,21 @@ def test_damaged_bytes_are_decoded_or_refused():
 @pytest.mark.parametrize(
     ("data", "complaint"),
     [
-        (b"\xff\xff\xff\xff", "where the limit is"),
-        (framed(b"\x91" * 100_000 + b"\x00"), "malformed"),
-        (framed(b"\xdd\x00\x0f\x00\x00" * 1000 + bytes(1 << 20)), "malformed"),
-        (framed(msgpack.packb([[]] * (channel.MAX_CONTAINERS + 1))), "lists and maps"),
-        (framed(msgpack.packb([msgpack.ExtType(1, b"")])), "extension"),
-        (framed(msgpack.packb({})), "not a list"),
+        (b"\x91" * 100_000 + b"\x00", "malformed"),
+        (b"\xdd\x00\x0f\x00\x00" * 1000 + bytes(1 << 20), "malformed"),
+        (msgpack.packb([[]] * (MAX_CONTAINERS + 1)), "lists and maps"),
+        (msgpack.packb([msgpack.ExtType(1, b"")]), "extension"),
+        (msgpack.packb({}), "not a list"),
     ],
-    ids=["huge", "deep", "false lengths", "many lists", "extension", "map"],
+    ids=["deep", "false lengths", "many lists", "extension", "map"],
 )
 def test_costly_messages_are_refused(data, complaint):
     with pytest.raises(Garbled, match=complaint):
-        decoded(data)
+        decode(data)
 
 
 def test_an_honest_message_that_is_too_large_loses_its_middle():
-    [text] = decoded(encode(["head" + "x" * channel.MAX_MESSAGE_BYTES + "tail"]))
+    [text] = decode(encode(["head" + "x" * MAX_MESSAGE_BYTES + "tail"]))
     assert text.startswith("head") and text.endswith("tail") and "characters left out" in text
 
 
@@ -121,7 +148,7 @@ def test_a_damaged_report_is_refused_or_safe_to_show(request):
         original = chance.choice(originals)
         in_traceback = {**original, "longrepr": mutated(chance, original["longrepr"])}
         try:
-            data = checks.checked_report(chance.choice([in_traceback, mutated(chance, original)]))
+            data = report_checks.checked_report(chance.choice([in_traceback, mutated(chance, original)]))
         except Garbled:
             continue
         data |= {"nodeid": "a", "location": ("a", 0, "a"), "$report_type": "TestReport"}
@@ -134,7 +161,7 @@ def test_a_damaged_report_is_refused_or_safe_to_show(request):
 
 def test_a_report_cannot_name_its_test_or_shadow_pytests_attributes():
     forged = {"nodeid": "other", "location": 1, "jail": {}, "node": 1, "passed": 1, "__class__": 1, "own": 1}
-    data = checks.checked_report({"outcome": "passed", "when": "call", "longrepr": None, **forged})
+    data = report_checks.checked_report({"outcome": "passed", "when": "call", "longrepr": None, **forged})
     assert set(data) & set(forged) == {"own"}
 
 
@@ -173,12 +200,16 @@ def test_live_output_keeps_only_colours_wherever_it_is_cut(capsysbinary):
 FORGER = """
     import logging, socket, time, warnings
     import pytest
-    from pytest_jail.plugin.channel import encode
+    from pytest_jail.plugin.channel import encoding
+    from pytest_jail.sandbox.channel import frame
+
+    def encode(message):
+        return frame(encoding.encode(message))
 
     PASSED = {"outcome": "passed", "when": "call", "longrepr": None}
 
     def report(**fields):
-        return encode(["phase", 0, PASSED | fields, {}])
+        return encode(["Report", 0, PASSED | fields, [], False, [], [], None])
 
     deep = []
     for _ in range(100):
@@ -192,7 +223,7 @@ FORGER = """
         "early teardown": report(when="teardown"),
         "second setup": report(when="setup"),
         "two calls": report() * 2,
-        "two reports": encode(["subtest", 0, PASSED | {"when": "teardown"}, 0, False]),
+        "two reports": encode(["Subtest", 0, PASSED | {"when": "teardown"}, 0, False]),
         "no outcome": report(outcome="splendid"),
         "not a number": report(duration=float("nan")),
         "skip with no reason": report(outcome="skipped"),
@@ -202,7 +233,7 @@ FORGER = """
 
     @pytest.fixture
     def connection(request):
-        return request.config.pluginmanager.get_plugin("jail-tests")._run.jailed_stdin.link._connection
+        return request.config.pluginmanager.get_plugin("jail-tests")._run.jailed_stdin.link.channel.socket
 
     @pytest.mark.parametrize("name", MESSAGES)
     def test_sends(connection, name):
@@ -216,7 +247,7 @@ FORGER = """
     @pytest.mark.jail(timeout=0.5)
     def test_never_reads_answers(connection):
         for _ in range(1_000_000):
-            connection.sendall(encode(["captured", 1]))
+            connection.sendall(encode(["Captured", 1]))
 
     def test_renames_itself(connection):
         connection.sendall(report(nodeid="other", jail={"verdict": "oom"}) + report(when="teardown"))

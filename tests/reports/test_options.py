@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from pytest_jail.plugin.options import jails_every_test, jails_workers, run_settings
+from pytest_jail.plugin.config.options import jails_every_test, jails_workers, run_settings
 from pytest_jail.settings import DEFINITIONS, Settings
 from pytest_jail.values import Mount
 
@@ -179,7 +179,7 @@ def test_an_unused_plugin_loads_no_sandbox_and_prints_nothing(pytester):
     pytester.makepyfile("""
         import sys
         def test_modules():
-            heavy = ("pytest_jail.sandbox", "pytest_jail.native", "pytest_jail.plugin.reporter", "cffi")
+            heavy = ("pytest_jail.sandbox", "pytest_jail.native", "pytest_jail.plugin.report", "cffi")
             assert [name for name in sys.modules if name.startswith(heavy)] == []
     """)
     result = pytester.runpytest_subprocess()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_jail.plugin.selection import settings_for
+from pytest_jail.plugin.config.selection import settings_for
 
 
 def chosen(pytester, source, *args):

@@ -163,29 +163,31 @@ def test_what_a_worker_says_is_checked(project):
         conftest="def pytest_testnodedown(node): print(f'\\n{sorted(node.workeroutput)}')",
         canary="open('imported_outside', 'w').close()\nclass Trap(Warning): pass",
         test_it=r"""
-        import gc, warnings, pytest
-        from pytest_jail.plugin.protocol.link import Link
+        import collections, gc, warnings, pytest
+        from pytest_jail.plugin.channel import messages as m
+        from pytest_jail.plugin.channel.link import Link
         gc.unfreeze()
         [link] = [it for it in gc.get_objects() if isinstance(it, Link)]
         PASS = {"outcome": "passed", "when": "call", "longrepr": None}
         deep = []
         for _ in range(200): deep = [deep]
         MESSAGES = {
-            "unknown": ("follow", True),
-            "early": ("done", "", ""),
-            "collection": ("items", [["other", None, {"network": "host"}]]),
-            "outcome": ("report", PASS | {"outcome": "great"}, [], None),
-            "nan": ("report", PASS | {"duration": float("nan")}, [], None),
-            "deep": ("report", PASS | {"mine": deep}, [], None),
-            "subtest": ("report", PASS | {"_report_type": "SubTestReport"}, [], None),
-            "location": ("start", 7, [], None),
+            "unknown": collections.namedtuple("Judge", "outcome")(True),
+            "another scope's": m.ReadLine(1),
+            "early": m.Finished(),
+            "collection": m.Items([["other", None, {"network": "host"}]]),
+            "outcome": m.Report(PASS | {"outcome": "great"}),
+            "nan": m.Report(PASS | {"duration": float("nan")}),
+            "deep": m.Report(PASS | {"mine": deep}),
+            "subtest": m.Report(PASS | {"_report_type": "SubTestReport"}),
+            "location": m.Started(7, []),
         }
         @pytest.mark.parametrize("name", MESSAGES)
-        def test_bad(name): link.send(*MESSAGES[name])
-        def test_junk(): link._connection.sendall(b"\xff" * 64)
+        def test_bad(name): link.send(MESSAGES[name])
+        def test_junk(): link.channel.socket.sendall(b"\xff" * 64)
         def test_forged():
-            link.send("report", PASS | {"nodeid": "test_other", "jail": {"verdict": "ok"}}, [], None)
-            link._connection.sendall(b"\0\0\0\1\xc1")
+            link.send(m.Report(PASS | {"nodeid": "test_other", "jail": {"verdict": "ok"}}))
+            link.channel.send(b"\xc1")
         def test_warning():
             warnings.warn(type("Trap", (Warning,), {"__module__": "canary"})("look \x1b[2J"))
         def test_output(request):
@@ -195,7 +197,7 @@ def test_what_a_worker_says_is_checked(project):
     done = project.run(WORKER, "-p", "no:cacheprovider", env={"PYTHONPATH": str(project.path)})
     results = done.results()
     assert [results.pop("test_warning"), results.pop("test_output")] == [("passed", "ok")] * 2
-    assert (len(results), {verdict for _, verdict in results.values()}) == (10, {"crashed"})
+    assert (len(results), {verdict for _, verdict in results.values()}) == (11, {"crashed"})
     assert "passed" not in {outcome for outcome, _ in results.values()}
     assert "['exitstatus', 'jail', 'mine', 'shouldfail', 'shouldstop']" in done.output
     done.has(r"*Trap: *look \x1b?2J")

@@ -30,6 +30,16 @@ _VARYING = [
 ]
 
 
+#: Each way in which a test can come to run in a jail: its options, and what its report then says.
+PATHS = {
+    "direct": ("--jail --path=direct", "forked directly"),
+    "ahead": ("--jail --path=ahead", "forked ahead"),
+    "in-call": ("--jail --path=in-call", "forked in the call hook"),
+    "module": ("--jail-scope=module", "in its module's jail"),
+    "worker": ("--jail-scope=worker", "in its worker's jail"),
+}
+
+
 class Run(NamedTuple):
     exit_code: int
     output: str
@@ -112,7 +122,9 @@ def run(folder, *arguments, plugins=(), env=(), stdin=b"", python=(sys.executabl
     )
 
 
-def compare(folder, *arguments, modes=("--jail", "--mark-alternate"), output=True, **options):
+def compare(
+    folder, *arguments, modes=("--jail", "--mark-alternate"), output=True, jailed_runs=None, **options
+):
     """Assert that each mode gives plain pytest's results, and return the plain run."""
     plain = run(folder, *arguments, **options)
     assert plain.reports, plain.output
@@ -121,6 +133,8 @@ def compare(folder, *arguments, modes=("--jail", "--mark-alternate"), output=Tru
     for mode in modes:
         jailed = run(folder, *arguments, *mode.split(), **options)
         assert jailed.jails, jailed.output
+        if jailed_runs is not None:
+            jailed_runs.append(jailed)
         for part, key in (("reports", lambda it: it["nodeid"]), ("warnings", str), ("junit", str)):
             expected, found = (in_order(getattr(it, part), key=key) for it in (plain, jailed))
             assert_same(*(pprint.pformat(it, width=150) for it in (expected, found)), f"{mode}: {part}")
@@ -163,9 +177,29 @@ def _element(element):
 def pytest_addoption(parser):
     parser.addoption("--record")
     parser.addoption("--mark-alternate", action="store_true", help="mark every other test")
+    parser.addoption(
+        "--path", choices=PATHS, help="jail every test, and let none take a faster way than this"
+    )
+
+
+class Direct:
+    def pytest_runtest_setup(self):
+        pass
+
+
+class Ahead:
+    def pytest_fixture_setup(self):
+        pass
 
 
 def pytest_configure(config):
+    if config.option.path:
+        from pytest_jail.plugin.run import forking_ahead
+
+        # In a short suite, forking ahead would not pay.
+        forking_ahead._SHORTEST_STRETCH = forking_ahead._SHORTEST_BARE_STRETCH = 1
+        if plugin := {"direct": Direct, "ahead": Ahead}.get(config.option.path):
+            config.pluginmanager.register(plugin())
     if config.option.record and not hasattr(config, "workerinput"):
         config.pluginmanager.register(Recorder(Path(config.option.record)))
 
@@ -186,7 +220,7 @@ class Recorder:
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report):
         if hasattr(report, "jail"):
-            self.data["jails"][report.nodeid] = report.jail
+            self.data["jails"][report.nodeid] = report.jail | {"when": report.when}
         self.data["reports"].append(
             {
                 "nodeid": report.nodeid,

@@ -13,6 +13,12 @@ import pytest_jail
 from pytest_jail.remote.codec import wire
 from pytest_jail.remote.errors import CannotCross, Misbehaved
 from pytest_jail.remote.session import Session
+from pytest_jail.sandbox.channel import frame
+
+
+def framed(message):
+    return frame(wire.pack(message))
+
 
 LIAR = """
 class Liar:
@@ -128,15 +134,15 @@ def test_a_small_answer_that_would_stall_the_caller_is_refused(load, code, messa
     "message",
     [
         b"\xff\xff\xff\xff",
-        b"\x01\0\0\0\xc1",
-        wire.frame(["return", None, [wire.NAMED, "eval"]]),
-        wire.frame(["return", None, [wire.MODULE, "os"]]),
-        wire.frame(["return", None, [wire.IMPORTED, "os", "system"]]),
-        wire.frame(["return", None, [wire.LENT, 0]]),
-        wire.frame(["raise", None, [wire.ERROR, 1, [wire.NAMED, "SystemExit"], None]]),
-        wire.frame(["raise", None, "text"]),
-        wire.frame(["import", None, "os"]),
-        wire.frame(["return", None, 1]) * 2,
+        b"\0\0\0\x01\xc1",
+        framed(["return", None, [wire.NAMED, "eval"]]),
+        framed(["return", None, [wire.MODULE, "os"]]),
+        framed(["return", None, [wire.IMPORTED, "os", "system"]]),
+        framed(["return", None, [wire.LENT, 0]]),
+        framed(["raise", None, [wire.ERROR, 1, [wire.NAMED, "SystemExit"], None]]),
+        framed(["raise", None, "text"]),
+        framed(["import", None, "os"]),
+        framed(["return", None, 1]) * 2,
     ],
 )
 def test_a_forged_message_is_refused(load, message):
@@ -151,7 +157,7 @@ class Scripted:
     quiet = has_worked = False
 
     def __init__(self, answer):
-        self.answers = [wire.frame(["return", None, None])[4:], answer]
+        self.answers = [wire.pack(["return", None, None]), answer]
 
     def exchange(self, data):
         return self.answers.pop()

@@ -6,9 +6,10 @@ from typing import Any
 
 import pytest
 
-from pytest_jail.plugin.channel import Garbled, fits
+from pytest_jail.plugin.channel.encoding import fits
+from pytest_jail.plugin.channel.shapes import Either, conform
 from pytest_jail.plugin.compat import known
-from pytest_jail.plugin.shapes import Either, conform
+from pytest_jail.sandbox.channel import Garbled
 
 _KEY = pytest.StashKey["Adapters"]()
 #: The plugin's name, its data, and why that could not be taken.

@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from pytest_jail.plugin import internals
+from pytest_jail.internals import output
 from pytest_jail.sandbox.forking import has_native_threads
 
 
@@ -45,7 +45,7 @@ class Timers:
 
     def start(self) -> None:
         if self._fault_seconds > 0:
-            file = internals.fault_descriptor(self._config)
+            file = output.fault_descriptor(self._config)
             faulthandler.dump_traceback_later(self._fault_seconds, file=file or 2, exit=self._fault_exits)
         if self.timeout:
             self._hook.pytest_timeout_set_timer(**self.timeout)

@@ -11,14 +11,11 @@ from typing import Any
 
 import pytest
 
-from pytest_jail.plugin import internals
+from pytest_jail.internals import hooks, output
 from pytest_jail.plugin.compat import known
+from pytest_jail.plugin.losses.object_search import Snapshot
 from pytest_jail.plugin.losses.readers import Readers
-from pytest_jail.plugin.losses.snapshot import Snapshot
-from pytest_jail.plugin.shapes import Either, Names
 
-#: The exit status that a hook set, and the summary of each plugin whose records changed in the jail.
-ENDING = (Either(None, int), Names(str))
 _SUMMARY = "pytest_terminal_summary"
 
 
@@ -57,11 +54,11 @@ class EndingSender:
         config, texts = session.config, {}
         terminal = config.pluginmanager.get_plugin("terminalreporter")
         for name in self._summaries.changed() if self._summaries and terminal else ():
-            previous = internals.swap_terminal_file(config, printed := io.StringIO())
+            previous = output.swap_terminal_file(config, printed := io.StringIO())
             with contextlib.redirect_stdout(printed):
                 arguments = {"terminalreporter": terminal, "exitstatus": exitstatus, "config": config}
-                internals.call_alone(config, _SUMMARY, _methods(config, name), arguments)
-            internals.swap_terminal_file(config, previous)
+                hooks.call_alone(config, _SUMMARY, _methods(config, name), arguments)
+            output.swap_terminal_file(config, previous)
             texts[name] = printed.getvalue()
         self.ending = (None if session.exitstatus == exitstatus else int(session.exitstatus), texts)
 
@@ -90,7 +87,7 @@ class EndingReceiver:
             self._texts.pop(name, None)
         for name in self._texts:
             for method in _methods(session.config, name):
-                internals.disable(method)
+                hooks.disable(method)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for text in self._texts.values():

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_jail.plugin.channel import Garbled
 from pytest_jail.plugin.losses.withheld import Withheld
 from pytest_jail.sandbox.cell import Cell
+from pytest_jail.sandbox.channel import Garbled
 from pytest_jail.settings import Settings
 
 if TYPE_CHECKING:
-    from pytest_jail.plugin.protocol.run import Run
+    from pytest_jail.plugin.run.state import Run
 
 _LONGEST_EVIDENCE = 1 << 18
 _WAITED = re.compile(r"Timeout|timed out|\bEmpty\b")
 _LONG_ENOUGH_TO_WAIT = 0.5
-THREADS_HINT = (
+_THREADS_HINT = (
     'A wide fixture\'s threads do not run in the jail. Set scope="module" to start them inside it, '
     "or for a session fixture use --jail-scope=worker."
 )
@@ -47,8 +47,11 @@ class Notes:
         has_waited = seconds >= _LONG_ENOUGH_TO_WAIT or _WAITED.search(evidence)
         return [
             *self.withheld.hints(evidence),
-            *[THREADS_HINT] * bool(has_waited and self._run.has_fixture_threads()),
+            *[_THREADS_HINT] * bool(has_waited and self._run.has_fixture_threads()),
         ]
+
+    def hints_at_timeout(self) -> list[str]:
+        return [_THREADS_HINT] * self._run.has_fixture_threads()
 
     def objection(self, outcome: str, longrepr: object, xfail_reason: str | None) -> str | None:
         """Why a report that is no failure cannot stand, if it cannot."""

@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 
 import pytest
 
-from pytest_jail.plugin import internals
+from pytest_jail.internals import fixtures, hooks
+from pytest_jail.plugin.channel.shapes import Either, conform
 from pytest_jail.plugin.compat import known
-from pytest_jail.plugin.losses.snapshot import Search, Snapshot
-from pytest_jail.plugin.shapes import Either, conform
+from pytest_jail.plugin.losses.object_search import Search, Snapshot
 
 LAST_HOOKS = ("pytest_sessionfinish", "pytest_terminal_summary", "pytest_unconfigure")
 _LOST = [(int, [str], Either(None, str))]
@@ -72,7 +72,7 @@ class Readers:
         # pytest's own fixtures call tearDownClass and teardown_module, which are the project's.
         if not finalizers or (known.row_of(fixture.func) and known.package_of(fixture.func) != "_pytest"):
             return
-        roots = [(fixture.argname, internals.finalizer_code(it)) for it in finalizers]
+        roots = [(fixture.argname, fixtures.finalizer_code(it)) for it in finalizers]
         search = Search(roots, known.package_of(fixture.func), (self._config, request.session))
         scope = (
             'scope="module" (--jail-scope=module)' if request.scope in ("class", "module") else _IN_A_WORKER
@@ -101,7 +101,7 @@ class Readers:
 def _finish(session: pytest.Session, methods: Sequence[Any]) -> None:
     session.exitstatus = pytest.ExitCode.OK
     arguments = {"session": session, "exitstatus": session.exitstatus}
-    internals.call_alone(session.config, "pytest_sessionfinish", methods, arguments)
+    hooks.call_alone(session.config, "pytest_sessionfinish", methods, arguments)
     if session.exitstatus:
         raise AssertionError(f"it sets the exit status to {int(session.exitstatus)}")
 

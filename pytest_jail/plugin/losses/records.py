@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import pytest
 
+from pytest_jail.plugin.losses.object_search import Snapshot
 from pytest_jail.plugin.losses.readers import Reader
-from pytest_jail.plugin.losses.snapshot import Snapshot
 
 _TRIAL_SECONDS = 5
 _FAILURES = (AssertionError, pytest.fail.Exception, pytest.exit.Exception)

@@ -4,19 +4,16 @@ from collections.abc import Container
 from typing import Any, NamedTuple
 
 from pytest_jail.errors import SettingError
-from pytest_jail.plugin import options
-from pytest_jail.plugin.channel import Garbled
-from pytest_jail.plugin.checks import checked_report
+from pytest_jail.plugin.channel import messages
+from pytest_jail.plugin.channel.report_checks import checked_report
+from pytest_jail.plugin.config import options
 from pytest_jail.plugin.losses.notes import Notes
 from pytest_jail.plugin.losses.withheld import Withheld
-from pytest_jail.plugin.protocol.run import Run
-from pytest_jail.plugin.protocol.tenant import Tenant
-from pytest_jail.plugin.shapes import Either, Names, conform
-from pytest_jail.plugin.worker.conversation import Conversation
-from pytest_jail.sandbox.watch import Watch
+from pytest_jail.plugin.run.child import Child
+from pytest_jail.plugin.run.state import Run
+from pytest_jail.plugin.worker.session_receiver import SessionReceiver
+from pytest_jail.sandbox.channel import Garbled
 from pytest_jail.settings import DEFINITIONS, Settings, parse_settings
-
-_ROWS = [(str, Either(None, str), Either(None, Names(Either(None, float, str))))]
 
 
 class Test(NamedTuple):
@@ -27,9 +24,9 @@ class Test(NamedTuple):
     settings: Settings
 
 
-class Collection(Conversation):
-    def __init__(self, run: Run, tenant: Tenant, killed: Container[str]) -> None:
-        super().__init__(run, tenant)
+class Collection(SessionReceiver):
+    def __init__(self, run: Run, child: Child, killed: Container[str]) -> None:
+        super().__init__(run, child)
         self._killed = killed
         self._settings = options.run_settings(run.config)
         #: The file, directory or class being collected, or "" for the session.
@@ -42,19 +39,15 @@ class Collection(Conversation):
         #: Those that failed or were skipped, serialised.
         self.reports: list[dict[str, Any]] = []
 
-    def on_collecting(self, nodeid: object) -> bool:
-        """Answers whether this collector got an earlier jail killed."""
-        name = conform(nodeid, str)
-        self.tenant.watch.sample()
-        if self.tenant.watch.fired:
+    def on_collecting(self, message: messages.Collecting) -> bool:
+        self.child.watch.sample()
+        if self.child.watch.fired:
             self.is_complete = True
         else:
             self._end_notes()
-            self.collector = name
-            self.tenant.watch = Watch(self.tenant.cell)
-            for fd, sink in self.tenant.streams.sinks.items():
-                self.tenant.watch.capture(fd, sink)
-        return name in self._killed
+            self.collector = message.nodeid
+            self.child.count_anew()
+        return message.nodeid in self._killed
 
     def _end_notes(self) -> None:
         """Keep what was looked for while the last collector ran, and start anew."""
@@ -63,26 +56,26 @@ class Collection(Conversation):
         if text := withheld.after_pass():
             self._add_report(name, {"outcome": "failed", "longrepr": text})
         self.withheld.setdefault(name, withheld).include(withheld)
-        self.notes = Notes(self.run, self.tenant.cell, self._settings)
+        self.notes = Notes(self.run, self.child.cell, self._settings)
 
     def _add_report(self, nodeid: str, fields: dict[str, Any]) -> None:
         self.reports.append({"$report_type": "CollectReport", "nodeid": nodeid, "result": None} | fields)
 
-    def on_collectreport(self, nodeid: object, data: object) -> None:
-        report = checked_report(data, self.run.colours)
+    def on_collector_ended(self, message: messages.CollectorEnded) -> None:
+        report = checked_report(message.report, self.run.colours)
         if report.get("$report_type") != "CollectReport" or report["outcome"] not in ("failed", "skipped"):
             raise Garbled("a report of the wrong kind")
-        name, outcome, longrepr = conform(nodeid, str), report["outcome"], report["longrepr"]
-        notes = Notes(self.run, self.tenant.cell, self._settings)
+        name, outcome, longrepr = message.nodeid, report["outcome"], report["longrepr"]
+        notes = Notes(self.run, self.child.cell, self._settings)
         if name in self.withheld:
             notes.withheld.include(self.withheld[name])
         if text := notes.objection(outcome, longrepr, None):
             outcome, longrepr = "failed", text
-        sections = self.expanded(report.get("sections", []))
+        sections = [(title, self.child.streams.expand(text)) for title, text in report.get("sections", ())]
         self._add_report(name, {"outcome": outcome, "longrepr": longrepr, "sections": sections})
 
-    def on_items(self, rows: object) -> None:
-        for nodeid, group, limits in conform(rows, _ROWS):
+    def on_items(self, message: messages.Items) -> None:
+        for nodeid, group, limits in message.rows:
             settings = self._with(limits) if limits else self._settings
             self.tests.append(Test(len(self.tests), nodeid, group, settings))
 
@@ -94,8 +87,8 @@ class Collection(Conversation):
             pass
         raise Garbled("limits that no marker could set")
 
-    def on_collected(self, has_groups: object) -> None:
-        self.has_groups, self.is_complete = conform(has_groups, bool), True
+    def on_collected(self, message: messages.Collected) -> None:
+        self.has_groups, self.is_complete = message.has_groups, True
         self._positions = {test.nodeid: test.position for test in self.tests}
 
     def position(self, test: Test) -> int | None:

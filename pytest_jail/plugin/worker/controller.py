@@ -4,9 +4,11 @@ from typing import Any
 
 import pytest
 
-from pytest_jail.plugin.channel import Decoder
-from pytest_jail.plugin.distribution import KEY
+from pytest_jail import internals
+from pytest_jail.internals import output, xdist
+from pytest_jail.plugin.channel.encoding import decode
 from pytest_jail.plugin.losses.endings import EndingReceiver
+from pytest_jail.plugin.worker.distribution import KEY
 from pytest_jail.plugin.worker.outbox import BATCH
 
 
@@ -15,6 +17,7 @@ class JailedWorkers:
 
     def __init__(self, config: pytest.Config, *, is_implied: bool) -> None:
         """``is_implied`` says that the user asked for no workers, and gets one all the same."""
+        internals.verify(with_xdist=True)
         option = config.option
         if getattr(option, "usepdb", False) or getattr(option, "trace", False):
             raise pytest.UsageError(
@@ -43,17 +46,9 @@ class JailedWorkers:
     @pytest.hookimpl(optionalhook=True, trylast=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput[KEY].update(only_collect=self._only_collects, is_implied=self._is_implied)
-        process, decoder = node.process_from_remote, Decoder()
-
-        def unbatch(event: Any) -> None:
-            if type(event) is not tuple or event[0] != BATCH:
-                process(event)
-                return
-            decoder.feed(event[1])
-            while (inner := decoder.next()) is not None:
-                process(inner)
-
-        node.process_from_remote = unbatch
+        xdist.split_events(
+            node, lambda it: [*map(decode, it[1])] if type(it) is tuple and it[0] == BATCH else [it]
+        )
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
@@ -67,5 +62,5 @@ class JailedWorkers:
         self._session.testscollected = len(ids)
         terminal: Any = self._config.pluginmanager.get_plugin("terminalreporter")
         if terminal:
-            terminal._numcollected = len(ids)
+            output.set_collected_count(terminal, len(ids))
             terminal.write_line("\n".join(ids))

@@ -7,7 +7,8 @@ import contextlib
 import threading
 from typing import Any
 
-from pytest_jail.plugin.channel import encode
+from pytest_jail.internals.xdist import Worker
+from pytest_jail.plugin.channel.encoding import encode
 
 #: The event that holds other events, encoded.
 BATCH = "jail_batch"
@@ -19,24 +20,20 @@ _ENOUGH_WAITING = 16
 
 
 class Outbox:
-    """Takes over the interactor's ``sendevent``. Events stay in order."""
+    """Takes over the worker's events. They stay in order."""
 
-    def __init__(self, interactor: Any) -> None:
-        self._send, self._handle = interactor.sendevent, interactor.handle_command
-        self._channel = interactor.channel
+    def __init__(self, worker: Worker) -> None:
+        self._send, self._channel = worker.send_event, worker.channel
         self._batch: list[bytes] = []
         self._lock = threading.RLock()
         self._timer: threading.Timer | None = None
         self._received = self._completed = 0
         self._is_urgent = False
-        interactor.sendevent, interactor.handle_command = self.send, self._on_command
+        worker.divert_events(self.send)
+        worker.watch_queue(self._count)
 
-    def _on_command(self, command: Any) -> None:
-        if type(command) is tuple and command[0] == "runtests":
-            self._received += len(command[1]["indices"])
-        elif type(command) is tuple and command[0] == "steal":
-            self._received -= len(command[1]["indices"])
-        self._handle(command)
+    def _count(self, tests: int) -> None:
+        self._received += tests
 
     def send(self, name: str, **fields: Any) -> None:
         if name == "runtest_protocol_complete":
@@ -73,4 +70,4 @@ class Outbox:
         with self._lock:
             batch, self._batch, self._is_urgent = self._batch, [], False
             if batch:
-                self._channel.send((BATCH, b"".join(batch)))
+                self._channel.send((BATCH, batch))

@@ -8,18 +8,24 @@ from typing import Any
 
 import pytest
 
+from pytest_jail import internals, judging
 from pytest_jail.errors import JailError
-from pytest_jail.plugin import distribution, internals, options
+from pytest_jail.internals import hooks, xdist
+from pytest_jail.internals.reports import own_fields
+from pytest_jail.plugin.channel.messages import RunTest, SessionEnded
+from pytest_jail.plugin.channel.sender import serve
 from pytest_jail.plugin.compat import workers
-from pytest_jail.plugin.protocol.run import Run
-from pytest_jail.plugin.protocol.tenant import Tenant, flush_terminal
-from pytest_jail.plugin.record import Recorder
-from pytest_jail.plugin.worker import inside
-from pytest_jail.plugin.worker.case import Case, Report, Reports
+from pytest_jail.plugin.config import options
+from pytest_jail.plugin.report import record
+from pytest_jail.plugin.run.child import Child, flush_terminal
+from pytest_jail.plugin.run.receiver import Sections
+from pytest_jail.plugin.run.state import Run
+from pytest_jail.plugin.worker import distribution, jailed_session
 from pytest_jail.plugin.worker.collection import Collection, Test
-from pytest_jail.plugin.worker.conversation import Conversation, Sections, Stop, failure_text
+from pytest_jail.plugin.worker.lifeline import WorkerHost
 from pytest_jail.plugin.worker.outbox import Outbox
-from pytest_jail.plugin.worker_host import WorkerHost, find_interactor
+from pytest_jail.plugin.worker.session_receiver import SessionReceiver
+from pytest_jail.plugin.worker.worker_test import WorkerTest, identity_of
 from pytest_jail.sandbox.runtime import close_idle
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import Settings
@@ -34,53 +40,52 @@ _WHOLE_WORKER = "jailed worker"
 
 class Supervisor:
     def __init__(self, config: Any, host: WorkerHost) -> None:
-        internals.verify()
+        internals.verify(with_xdist=True)
         self._config = config
         self._host = host
         self._name = config.workerinput["workerid"]
-        self._xdist = find_interactor(config)
+        self._xdist = xdist.Worker(config)
         self._outbox = Outbox(self._xdist)
-        self._run = Run(config, internals.hook_caller(config))
+        self._run = Run(config, hooks.hook_caller(config))
         self._settings = options.run_settings(config)
-        self._recorder = Recorder(config)
+        self._recorder = record.recorder_of(config)
+        self._cache = xdist.open_cache(config)
         #: What xdist's loop takes for pytest's session.
         self._session = SimpleNamespace(items=[], shouldstop=False, shouldfail=False)
-        self._tenant: Tenant | None = None
+        self._child: Child | None = None
         #: What the present jail collected, and whether it has yet to run a test.
         self._collection: Collection
         self._is_fresh = True
         self._killed: set[str] = set()
         #: Why there can be no jail any more.
         self._obstacle: str | None = None
-        self._stop = Stop(0, None, {})
+        self._stop = SessionEnded(0, None, {}, None)
         self._findings: dict[str, list[str]] = {"discarded": [], "leaked_processes": []}
 
     def run(self) -> int:
         """Take the place of pytest's session. Returns the exit status."""
         config = self._config
-        if config.pluginmanager.has_plugin("cacheprovider"):
-            config.cache = pytest.Cache.for_config(config, _ispytest=True)
         workers.start_coverage(config)
-        self._xdist.pytest_sessionstart(self._session)
+        self._xdist.plugin.pytest_sessionstart(self._session)
         try:
             with contextlib.suppress(_Stopped):
                 self._work()
         except KeyboardInterrupt:
             self._host.busy = False
-            self._stop = Stop(pytest.ExitCode.INTERRUPTED.value, None, {})
-            if self._tenant:
-                self._tenant.wind_up(interrupt=True)
+            self._stop = SessionEnded(pytest.ExitCode.INTERRUPTED.value, None, {}, None)
+            if self._child:
+                self._child.wind_up(interrupt=True)
         finally:
             self._host.pytest_sessionfinish()
             self._close_jail()
             close_idle()
         workers.finish_coverage(config)
-        status, usage_error, output = self._stop
+        status, usage_error, output, ending = self._stop
         config.workeroutput.update(output, exitstatus=status)
         config.workeroutput.update(shouldstop=self._session.shouldstop, shouldfail=self._session.shouldfail)
-        distribution.tell_controller(config, usage_error=usage_error, **self._findings)
+        distribution.tell_controller(config, usage_error=usage_error, ending=ending, **self._findings)
         self._outbox.send("workerfinished", workeroutput=config.workeroutput)
-        config._ensure_unconfigure()
+        xdist.unconfigure(config)
         return status
 
     def _work(self) -> None:
@@ -92,13 +97,7 @@ class Supervisor:
         groups = [test.group for test in tests] if collection and collection.has_groups else None
         ids = [test.nodeid for test in tests]
         self._outbox.send("collectionfinish", topdir=str(self._config.rootpath), ids=ids, group_names=groups)
-        # xdist's own loop keeps the queue, and so every scheduler's commands work.
-        real = self._xdist.config
-        self._xdist.config = SimpleNamespace(hook=SimpleNamespace(pytest_runtest_protocol=self._test))
-        try:
-            self._xdist.pytest_runtestloop(self._session)
-        finally:
-            self._xdist.config = real
+        self._xdist.run_tests(self._session, self._test)
         self._end_session()
 
     # Jails
@@ -111,9 +110,7 @@ class Supervisor:
         spec = view.spec(self._settings)
         if not config.option.basetemp:  # a remote worker is given none
             config.option.basetemp = os.path.join("/tmp", f"pytest-of-{self._name}", "pytest-0")
-        folders = [os.path.dirname(config.option.basetemp)]
-        if hasattr(config, "cache"):
-            folders.append(str(config.cache._cachedir))
+        folders = filter(None, (os.path.dirname(config.option.basetemp), self._cache))
         shown = tuple(f"{it}/" for it in spec.writable)
         more = [
             it
@@ -126,9 +123,9 @@ class Supervisor:
         """Start sessions until one gets through its collection. None if none can."""
         while self._obstacle is None:
             try:
-                self._tenant = tenant = Tenant(self._run, self._spec())
+                self._child = child = Child(self._run, self._spec())
                 flush_terminal()
-                link = tenant.fork(shared=True)
+                link = child.fork(shared=True)
             except JailError as error:
                 self._close_jail()
                 self._obstacle = str(error)
@@ -136,13 +133,13 @@ class Supervisor:
                     self._report_collector(_WHOLE_WORKER, Outcome(Verdict.BROKEN, str(error)), str(error), [])
                 return None
             if link:
-                self._xdist.config = self._config
-                inside.serve(self._config, self._xdist, link, tenant.streams, self._run.withheld)
-            collection = Collection(self._run, tenant, self._killed)
-            outcome = collection.follow()
+                parts = self._config, self._xdist, link, child.streams, self._run.withheld
+                serve(link, lambda: jailed_session.JailedSession(*parts).run())  # noqa: B023 - it never returns
+            collection = Collection(self._run, child, self._killed)
+            outcome = collection.finish(last=False)
             name = collection.collector
             if outcome.verdict.fatal:
-                text = failure_text(outcome, "collection")
+                text = judging.describe(outcome, "collection")
                 self._report_collector(name or _WHOLE_WORKER, outcome, text, collection.unreported_output())
                 if not name or name in self._killed or len(self._killed) >= _MOST_KILLED_COLLECTORS:
                     self._obstacle = f"the worker cannot be replaced: {text}"
@@ -156,139 +153,146 @@ class Supervisor:
             if collection.stop:
                 self._stop_at(collection.stop, "collection")
             self._collection, self._is_fresh = collection, True
-            self._recorder.start_anew(tenant.cell)
+            self._recorder.start_anew(child.cell)
             return collection
         return None
 
     def _close_jail(self) -> None:
-        tenant, self._tenant = self._tenant, None
-        if tenant:
-            with contextlib.closing(tenant), contextlib.suppress(JailError, OSError):
-                self._run.view.plugin_files.copy_out(tenant.cell, None)
-                self._findings["discarded"] += self._recorder.discarded(tenant.cell)
+        child, self._child = self._child, None
+        if child:
+            with contextlib.closing(child), contextlib.suppress(JailError, OSError):
+                self._run.view.plugin_files.copy_out(child.cell, None)
+                self._findings["discarded"] += self._recorder.discarded(child.cell)
 
     def _end_session(self) -> None:
-        if (tenant := self._tenant) is None:
+        if (child := self._child) is None:
             return
         with contextlib.suppress(JailError):  # then the last test's limits stay
-            self._set_limits(tenant, self._settings)
-        tenant.begin(["end"])
-        ending = Conversation(self._run, tenant)
-        outcome = ending.follow(last=True)
+            self._set_limits(child, self._settings)
+        child.begin(None)
+        ending = SessionReceiver(self._run, child)
+        outcome = ending.finish(last=True)
         self._pass_on(ending)
         self._findings["leaked_processes"] += outcome.leaked_processes
         if outcome.verdict.fatal:
-            text = failure_text(outcome, "the end of the session")
+            text = judging.describe(outcome, "the end of the session")
             self._report_collector(_WHOLE_WORKER, outcome, text, ending.unreported_output())
         elif ending.stop:
             self._stop = ending.stop
-            distribution.tell_controller(self._config, ending=ending.ending)
 
-    def _stop_at(self, stop: Stop, place: str) -> None:
+    def _stop_at(self, stop: SessionEnded, place: str) -> None:
         """The session ended before it was told to, as ``pytest.exit`` makes it."""
-        self._stop = stop
+        self._stop = stop._replace(ending=None)
         if not stop.usage_error:
             self._session.shouldstop = f"worker {self._name} ended its session during {place}"
         raise _Stopped
 
-    def _pass_on(self, conversation: Conversation) -> None:
-        for warning in conversation.warnings:
-            self._xdist.pytest_warning_recorded(**warning)
+    def _pass_on(self, receiver: SessionReceiver) -> None:
+        for warning in receiver.warnings or ():
+            self._xdist.plugin.pytest_warning_recorded(**warning)
 
     def _report_collector(self, nodeid: str, outcome: Outcome, text: str, sections: Sections) -> None:
         report = {"$report_type": "CollectReport", "nodeid": nodeid, "outcome": "failed", "longrepr": text}
-        record = self._recorder.record(nodeid, outcome, text, None)
-        self._outbox.send(
-            "collectreport", data=report | {"result": None, "sections": sections, "jail": record}
-        )
+        report |= {"jail": self._recorder.record(nodeid, outcome, text, None)}  # type: ignore[dict-item]
+        self._outbox.send("collectreport", data=report | {"result": None, "sections": sections})
 
     # Tests
 
     def _test(self, item: Test, nextitem: Test | None) -> None:
         nodeid, hook = item.nodeid, self._config.hook
-        reports = Reports(
-            item, lambda location: self._outbox.post("logstart", nodeid=nodeid, location=location)
-        )
-        case = None
-        try:
-            tenant = self._jail_for(item)
-        except JailError as error:
-            outcome = Outcome(Verdict.BROKEN, str(error))
-            carrier: Report | None = reports.refuse(str(error))
-        else:
-            if hook.pytest_jail_started.get_hookimpls():
-                hook.pytest_jail_started(
-                    nodeid=nodeid, item=None, limits=tenant.cell.limits, pid=tenant.cell.pid
-                )
-            self._is_fresh = False
-            position = self._collection.position
-            tenant.begin(["run", position(item), nextitem and position(nextitem)])
-            case = Case(self._run, tenant, reports, self._collection.withheld.get(nodeid.partition("::")[0]))
-            outcome = case.follow()
-            carrier = case.judge(outcome)
-            tenant.streams.end_test()
-            if hook.pytest_jail_finished.get_hookimpls():
-                hook.pytest_jail_finished(nodeid=nodeid, item=None, outcome=outcome)
-        if carrier:
-            failure = str(carrier["longrepr"]) if carrier["outcome"] == "failed" else None
-            cell, findings = (case.tenant.cell, case.notes.findings()) if case else (None, {})
-            findings["route"] = "in its worker's jail"
-            carrier["jail"] = self._recorder.record(nodeid, outcome, failure, cell, findings)
-        self._log_reports(reports)
-        if case:
-            self._pass_on(case)
-            self._session.shouldstop = case.should_stop or False
-            self._session.shouldfail = case.should_fail or False
-            if outcome.verdict.fatal:
-                self._close_jail()
-            elif case.stop:
-                self._stop_at(case.stop, nodeid)
 
-    def _jail_for(self, test: Test) -> Tenant:
+        def log_start(location: object) -> None:
+            self._outbox.post("logstart", nodeid=nodeid, location=location)
+
+        try:
+            child = self._jail_for(item)
+        except JailError as error:
+            log_start(identity_of(nodeid)["location"])
+            self._log_reports(self._refusal(nodeid, error))
+            return
+        if hook.pytest_jail_started.get_hookimpls():
+            hook.pytest_jail_started(nodeid=nodeid, item=None, limits=child.cell.limits, pid=child.cell.pid)
+        self._is_fresh = False
+        position = self._collection.position
+        child.begin(RunTest(position(item) or 0, nextitem and position(nextitem)))
+        at_import = self._collection.withheld.get(nodeid.partition("::")[0])
+        test = WorkerTest(self._run, child, nodeid, at_import, log_start)
+        outcome = test.finish(last=False)
+        carrier = test.judge(outcome)
+        child.streams.end_test()
+        if hook.pytest_jail_finished.get_hookimpls():
+            hook.pytest_jail_finished(nodeid=nodeid, item=None, outcome=outcome)
+        if carrier:
+            findings = {**test.notes.findings(), "route": "in its worker's jail"}
+            record.attach(self._config, test.phases[carrier], outcome, child.cell, findings)
+        if outcome.verdict.fatal and "teardown" not in test.phases:
+            test.make_up("teardown")
+        if not test.has_started:
+            log_start(test.identity["location"])
+        self._log_reports(test.reports)
+        self._pass_on(test)
+        self._session.shouldstop, self._session.shouldfail = (it or False for it in test.stopping)
+        if outcome.verdict.fatal:
+            self._close_jail()
+        elif test.stop:
+            self._stop_at(test.stop, nodeid)
+
+    def _refusal(self, nodeid: str, error: JailError) -> list[pytest.TestReport]:
+        """The test never began, which is an error in its setup."""
+        fields: Any = identity_of(nodeid) | {"outcome": "passed", "longrepr": None}
+        setup, teardown = (
+            pytest.TestReport(**fields, when="setup"),
+            pytest.TestReport(**fields, when="teardown"),
+        )
+        judging.fail(setup, error, str(error))
+        record.attach(self._config, setup, Outcome(Verdict.BROKEN, str(error)), None)
+        return [setup, teardown]
+
+    def _jail_for(self, test: Test) -> Child:
         """The jail, with this test's limits. Raises JailError."""
-        if self._tenant and not self._is_fresh and _exceeds(self._tenant, test.settings.memory):
+        if self._child and not self._is_fresh and _exceeds(self._child, test.settings.memory):
             self._end_session()
             self._close_jail()
-        if self._tenant is None:
+        if self._child is None:
             self._open_jail(is_first=False)
-        if self._tenant is None:
-            first = self._run.refusals.setdefault(str(self._obstacle), test.nodeid)
-            raise JailError(self._obstacle if first == test.nodeid else f"no jail could be made: see {first}")
+        if self._child is None:
+            raise JailError(self._run.explain_refusal(str(self._obstacle), test.nodeid))
         if self._collection.position(test) is None:
             raise JailError("the worker's new jail did not collect this test")
         try:
-            self._set_limits(self._tenant, test.settings)
+            self._set_limits(self._child, test.settings)
         except JailError:
             self._close_jail()
             raise
-        return self._tenant
+        return self._child
 
-    def _set_limits(self, tenant: Tenant, settings: Settings) -> None:
-        if settings is tenant.settings or settings == tenant.settings:
+    def _set_limits(self, child: Child, settings: Settings) -> None:
+        if settings is child.settings or settings == child.settings:
             return
-        before = tenant.cell.counters()
-        tenant.cell.update(settings)
-        tenant.settings = settings
-        if tenant.cell.counters().oom_kills > before.oom_kills:
+        before = child.cell.counters()
+        child.cell.update(settings)
+        child.settings = settings
+        if child.cell.counters().oom_kills > before.oom_kills:
             raise JailError(
                 f"cannot set the memory limit: the worker already uses {format_size(before.memory_bytes)}"
             )
 
-    def _log_reports(self, reports: Reports) -> None:
-        identity = {
-            "item_index": self._xdist.item_index,
-            "worker_id": self._name,
-            "testrun_uid": self._xdist.testrunuid,
-        }
-        for report in reports.all:
-            self._outbox.post("testreport", urgent=report["outcome"] == "failed", data=report | identity)
-        if "teardown" in reports.phases:
-            self._outbox.post("logfinish", nodeid=reports.test.nodeid, location=reports.location)
+    def _log_reports(self, reports: list[pytest.TestReport]) -> None:
+        config, origin = self._config, self._xdist.origin()
+        for report in reports:
+            if report.longrepr is None and type(report) is pytest.TestReport:
+                data = own_fields(report) | {"nodeid": report.nodeid, "location": report.location}
+                data["$report_type"] = "TestReport"
+            else:
+                data = config.hook.pytest_report_to_serializable(config=config, report=report)
+            self._outbox.post("testreport", urgent=report.failed, data=data | origin)
+        if any(it.when == "teardown" for it in reports):
+            self._outbox.post("logfinish", nodeid=reports[0].nodeid, location=reports[0].location)
 
 
-def _exceeds(tenant: Tenant, memory: int | None) -> bool:
+def _exceeds(child: Child, memory: int | None) -> bool:
     """Whether earlier tests have left more in the jail than a lower memory limit would allow."""
-    cell = tenant.cell
+    cell = child.cell
     return (
         memory is not None
         and memory < (cell.limits.memory_bytes or 0)

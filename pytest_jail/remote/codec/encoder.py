@@ -16,7 +16,6 @@ from pytest_jail.remote.codec.shared import Link, Shared, find_changed
 from pytest_jail.remote.codec.wire import (
     AGAIN,
     CUT,
-    HEADER,
     LATER,
     MAX_BYTES,
     MAX_DEPTH,
@@ -89,7 +88,7 @@ class Encoder:
             if self.said or self._tuples:
                 for scratch in (self.said, self._links, self._later, self._tuples):
                     scratch.clear()
-        return HEADER.pack(len(body)) + body
+        return body
 
     def release_sent(self) -> None:
         """Free what only the last message's links still hold, such as a large result."""

@@ -12,7 +12,6 @@ is a LATER, and its content follows in ``later``. So a chain of any length cross
 
 import builtins
 import gc
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -36,8 +35,6 @@ MAX_DEPTH = 300
 MAX_TUPLE_DEPTH = 110_000
 #: A value's size if each container were written out wherever it is mentioned, as repr() would.
 MAX_EXPANDED_BYTES = 256 << 20
-#: What precedes a message: its length.
-HEADER = struct.Struct("<I")
 #: How ``["notice", [subject, *details]]`` starts. It is answered by ``[bool]``, and the codecs see neither.
 NOTICE = b"\x92\xa6notice"
 
@@ -86,10 +83,9 @@ def new_packer() -> msgpack.Packer:
     return msgpack.Packer(default=_pack_int, strict_types=True, unicode_errors="surrogatepass")
 
 
-def frame(message: list[Any]) -> bytes:
+def pack(message: list[Any]) -> bytes:
     """A message of scalars, ready to send."""
-    body = new_packer().pack(message)
-    return HEADER.pack(len(body)) + body
+    return new_packer().pack(message)
 
 
 def unpack(data: bytes | bytearray) -> Any:

@@ -3,6 +3,7 @@
 A zygote prepares this once and is forked into each jail. Nothing here is trusted by the outside.
 """
 
+import _socket
 import _thread
 import importlib
 import marshal
@@ -18,13 +19,13 @@ from typing import Any, NoReturn
 
 from pytest_jail.remote.callers import UNPATCHED
 from pytest_jail.remote.codec import wire
-from pytest_jail.remote.codec.wire import HEADER
 from pytest_jail.remote.errors import CannotCross
 from pytest_jail.remote.in_step import seeds
 from pytest_jail.remote.in_step.temporary import TemporaryInside
 from pytest_jail.remote.serving import operations
 from pytest_jail.remote.serving.applying import SurroundingsInside
 from pytest_jail.remote.serving.inside_codec import InsideCodec
+from pytest_jail.sandbox.channel import Channel
 
 __builtins__ = UNPATCHED
 CHANNEL = 3
@@ -39,8 +40,9 @@ _getpid = os.getpid
 
 class Server:
     def __init__(self, channel: int) -> None:
-        self._reader = open(channel, "rb", closefd=False)  # noqa: SIM115
-        self._writer = open(channel, "wb", closefd=False)  # noqa: SIM115
+        self._channel = Channel(
+            _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, channel), wire.MAX_BYTES
+        )
         self._codec = InsideCodec(self._ask)
         #: Whose turn it is to use the channel. The module's threads get it only while a call runs.
         self._turn = threading.RLock()
@@ -134,11 +136,11 @@ class Server:
         warnings.simplefilter("always")
         warnings.simplefilter("ignore", ResourceWarning)
 
-    def _read(self) -> bytes:
-        header = self._reader.read(HEADER.size)
-        if not header:
+    def _read(self) -> bytearray:
+        try:
+            return self._channel.receive()
+        except EOFError:
             os._exit(0)
-        return self._reader.read(HEADER.unpack(header)[0])
 
     def _receive(self) -> tuple[str, list[Any]]:
         return self._codec.loads(self._read())
@@ -147,8 +149,7 @@ class Server:
         for stream in self._streams:
             if not stream.closed:
                 stream.flush()
-        self._writer.write(data)
-        self._writer.flush()
+        self._channel.send(data)
 
     def _answer(self, *, outermost: bool) -> tuple[str, Any] | None:
         """Serve one request. If the message answers a question of ours instead, return it."""
@@ -208,7 +209,7 @@ class Server:
 
     def _notify(self, *notice: object) -> bool:
         def talk() -> object:
-            self._send(wire.frame(["notice", [*notice]]))
+            self._send(wire.pack(["notice", [*notice]]))
             return wire.unpack(self._read())[0]
 
         return not self._codec.busy and _getpid() == self._pid and bool(self._in_turn(talk))

@@ -1,0 +1,63 @@
+"""The header's line, which says what this host enforces, and the same facts for the JSON report."""
+
+from collections.abc import Callable
+
+import pytest
+
+from pytest_jail.errors import JailError
+from pytest_jail.plugin.config import options
+from pytest_jail.settings import UNTRUSTED, Settings
+from pytest_jail.text import format_size, printable
+from pytest_jail.verdicts import Limits
+
+_SECONDS = "{:g} s".format
+#: Each limit's setting and format, in the order of ``Limits``.
+_LIMITS: tuple[tuple[str, Callable[[float], str]], ...] = (
+    *(("memory", format_size), ("cpus", "{:g}".format), ("pids", str), ("timeout", _SECONDS)),
+    *(("cpu_time", _SECONDS), ("disk", format_size), ("output", format_size)),
+    ("io", lambda rate: f"{format_size(rate)}/s"),
+)
+
+
+def host_facts(config: pytest.Config) -> dict[str, object]:
+    try:
+        from pytest_jail.sandbox.runtime import describe_host
+
+        host = describe_host(options.flag_path(config, "cgroup"))
+    except JailError:
+        return {"cgroup": None, "rootless": None}
+    return {"cgroup": host.cgroup, "rootless": host.rootless}
+
+
+def describe(config: pytest.Config) -> str:
+    settings = options.run_settings(config)
+    if config.option.jail_untrusted:
+        subject, settings = f"untrusted {', '.join(config.option.jail_untrusted)}", settings.over(UNTRUSTED)
+    elif options.jails_every_test(config):
+        subject = f"each {settings.scope or 'test'}"
+    else:
+        subject = "marked tests"
+    workers = options.worker_specs(config)
+    if not all(spec.startswith("popen") and "via=" not in spec for spec in workers):
+        return f"jail: {subject}, on the workers' hosts; {_enforced(settings, None)}"
+    try:
+        from pytest_jail.sandbox.runtime import describe_host, describe_limits
+        from pytest_jail.sandbox.spec import Spec
+
+        spec = Spec(settings, sharers=len(workers) or 1, cgroup=options.flag_path(config, "cgroup"))
+        host, limits = describe_host(spec.cgroup), describe_limits(spec)
+    except JailError as error:
+        return printable(f"jail: {subject}; unavailable: {str(error).splitlines()[0]}")
+    cgroup = f"cgroup {host.cgroup}" if host.cgroup else "no cgroup (only rlimits bound memory and processes)"
+    where = f"{cgroup}, {'rootless' if host.rootless else 'root'}"
+    return printable(f"jail: {subject}; {where}; {_enforced(settings, limits)}")
+
+
+def _enforced(settings: Settings, limits: Limits | None) -> str:
+    """With no ``limits``, the defaults are another host's, so only what was asked for is known."""
+    values = limits or [getattr(settings, name) for name, _ in _LIMITS]
+    parts = [f"{name} {show(value)}" for (name, show), value in zip(_LIMITS, values, strict=True) if value]
+    parts += [f"network {settings.network or 'none'}", f"seccomp {settings.seccomp or 'default'}"]
+    if settings.rootfs:
+        parts.append(f"rootfs {settings.rootfs}")
+    return ", ".join(parts)

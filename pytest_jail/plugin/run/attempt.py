@@ -1,0 +1,269 @@
+"""One attempt at a jailed test, outside the jail: from the fork to the verdict and the reports."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Literal
+
+import pytest
+
+from pytest_jail import judging
+from pytest_jail.errors import JailError
+from pytest_jail.internals import fixtures, hooks, reports
+from pytest_jail.internals.hooks import Methods
+from pytest_jail.plugin.channel.messages import RunTest
+from pytest_jail.plugin.compat import generators
+from pytest_jail.plugin.compat.known import Route
+from pytest_jail.plugin.config.selection import settings_for
+from pytest_jail.plugin.report import record
+from pytest_jail.plugin.run import scopes
+from pytest_jail.plugin.run.child import Child
+from pytest_jail.plugin.run.item_receiver import ItemReceiver
+from pytest_jail.plugin.run.jailed_test import Inside
+from pytest_jail.plugin.run.state import Run
+from pytest_jail.settings import Settings
+from pytest_jail.verdicts import Outcome, Verdict
+
+__tracebackhide__ = True
+
+#: So many forks pay for making them cheaper.
+_MANY_TESTS = 30
+#: What a verdict or a rule of ours fails a phase with. A jail's own exceptions arrive as subclasses.
+_OUR_ERRORS = frozenset(it.error for it in Verdict if it.error)
+When = Literal["setup", "call", "teardown"]
+
+
+class Attempt:
+    """``child`` is a jail that is already running, if there is one to join."""
+
+    def __init__(
+        self,
+        run: Run,
+        item: pytest.Item,
+        settings: Settings,
+        nextitem: pytest.Item | None,
+        child: Child | None,
+    ) -> None:
+        self._run = run
+        self._settings = settings
+        self._nextitem = nextitem
+        self.item = item
+        self.child = child
+        #: Set only in the jail.
+        self.inside: Inside | None = None
+        #: The jail goes on after this test.
+        self.stays = False
+        self.called = False
+        self.receiver: ItemReceiver | None = None
+        self.outcome: Outcome | None = None
+        #: Why there is no jail, if so.
+        self._refusal: JailError | None = None
+        #: The phase whose report gets the outcome.
+        self._carrier: str | None = None
+        #: For the report that gets the outcome.
+        self._findings: dict[str, object] = {}
+
+    def enter(self, why_direct: Callable[[], str]) -> None:
+        """Set up the wide fixtures and fork. Returns twice, and ``inside`` tells which side this is."""
+        run, item, settings = self._run, self.item, self._settings
+        for fixture in fixtures.wide_fixtures(item, scopes.outside_scopes(settings)):
+            fixtures.set_up(item, fixture)
+        later = scopes.later_in_module(item, run.position(item)) if settings.scope == "module" else []
+        scopes.set_up_ahead(later)
+        if type(os) is not ModuleType:
+            raise JailError(
+                "cannot make a jail while a wide fixture fakes the file system in pytest itself. "
+                'Fix: set scope="module" or use --jail-scope=worker, so that the fixture runs in the jail.'
+            )
+        if settings.scope != "module" and run.tests_to_jail >= _MANY_TESTS:
+            run.heap.gather()
+        spec = run.view.spec(settings)
+        if any(settings_for(other) != settings for other in later):
+            spec = spec._replace(adjustable=True)
+        self.child = child = Child(run, spec, item)
+        child.reason = why_direct()
+        self.stays = bool(later) and self._next_can_join()
+        self._announce(child)
+        run.timers.stop()
+        if link := child.fork(shared=self.stays):
+            self.inside = Inside(run, link, child.streams, item)
+            self.inside.begin(item)
+        else:
+            self.receiver = ItemReceiver(run, child, item)
+
+    def join(self, child: Child) -> None:
+        """Run the test in a jail that waits for it: its module's, or one that was forked ahead."""
+        run, item = self._run, self.item
+        if self._settings != child.settings:
+            child.cell.update(self._settings)
+            child.settings = self._settings
+        self.stays = self._next_can_join()
+        self._announce(child)
+        run.timers.stop()
+        self.receiver = ItemReceiver(run, child, item)
+        positions = run.position(item) or 0, run.position(self._nextitem)
+        seeds, only_calls = {} if child.route is Route.DIRECT else run.seeds, child.route is Route.IN_CALL
+        child.begin(
+            RunTest(*positions, self.stays, item.session.testsfailed, item.location, seeds, only_calls)
+        )
+        if child.route is not Route.DIRECT:
+            run.seeds = generators.move_on()
+
+    def _next_can_join(self) -> bool:
+        return self._run.position(self._nextitem) is not None and scopes.can_join(self.item, self._nextitem)
+
+    def _announce(self, child: Child) -> None:
+        if self._run.config.hook.pytest_jail_started.get_hookimpls():
+            item, cell = self.item, child.cell
+            item.ihook.pytest_jail_started(nodeid=item.nodeid, item=item, limits=cell.limits, pid=cell.pid)
+
+    def replay(self, when: When) -> None:
+        """Wait for the jail to get through a phase, and raise here what stands for its exception."""
+        self.wait_for(when)
+        if error := self._error(when):
+            raise error
+
+    def _error(self, when: str) -> BaseException | None:
+        if self._refusal and when == "setup":
+            return self._refusal
+        return self.receiver.errors.get(when) if self.receiver else None
+
+    def stands_in(self, call: pytest.CallInfo[None]) -> bool:
+        """Whether the call's exception only stands for what happened in the jail."""
+        return call.excinfo is not None and call.excinfo.value is self._error(call.when)
+
+    def wait_for(self, when: When) -> None:
+        """The last report before the teardown carries the verdict, so for that one, wait until the end."""
+        receiver, child = self.receiver, self.child
+        if receiver is None:
+            return
+        if child is not None and self.outcome is None:
+            try:
+                receiver.follow(lambda: when in receiver.phases)
+                if when != "setup" or receiver.phase != "call" or child.watch.fired:
+                    self._conclude(receiver, child)
+            except KeyboardInterrupt:
+                self.stays = False
+                # The interrupt may have cut a talk with the jail short, and no error of that may replace it.
+                with contextlib.suppress(Exception), contextlib.closing(self):
+                    child.wind_up(interrupt=True)
+                raise
+        if receiver.stop and when not in receiver.phases:
+            stop, receiver.stop = receiver.stop, None
+            raise stop
+
+    def _conclude(self, receiver: ItemReceiver, child: Child) -> None:
+        receiver.follow()
+        self.stays = self.stays and receiver.is_complete and not (receiver.stop or receiver.fault)
+        self.outcome = outcome = receiver.finish(last=not self.stays)
+        self.stays = self.stays and not outcome.verdict.fatal
+        self._carrier = receiver.judge(outcome)
+        if not outcome.verdict.fatal:
+            self._carry_files_out(receiver, child)
+        route = {"route": str(child.route), "reason": child.reason}
+        route = {"route": "in its module's jail"} if self._settings.scope == "module" else route
+        self._findings = {**route, **receiver.notes.findings()}
+        if not outcome.verdict.fatal and not any(it.failed for it in receiver.phases.values()):
+            self._run.timers.start()
+        if self._run.config.hook.pytest_jail_finished.get_hookimpls():
+            self.item.ihook.pytest_jail_finished(nodeid=self.item.nodeid, item=self.item, outcome=outcome)
+
+    def _carry_files_out(self, receiver: ItemReceiver, child: Child) -> None:
+        try:
+            self._run.view.plugin_files.copy_out(child.cell, self.item)
+            record.check_update(self.item, child.cell)
+        except JailError as error:
+            receiver.troubles.append(str(error))
+        if receiver.troubles and "teardown" in receiver.phases:
+            receiver.fail("teardown", "\n".join(dict.fromkeys(receiver.troubles)))
+
+    def refuse(self, error: JailError) -> None:
+        """There is no jail to be had, which is an error in the test's setup."""
+        self.stays, self._carrier, self._refusal = False, "setup", error
+        self.outcome = Outcome(Verdict.BROKEN, self._run.explain_refusal(str(error), self.item.nodeid))
+
+    def make_report(self, name: str, methods: Methods, arguments: Any) -> pytest.TestReport:
+        """In place of ``pytest_runtest_makereport``."""
+        call: pytest.CallInfo[None] = arguments["call"]
+        run, roles, error = self._run, self._run.hook_roles.of(methods), self._error(call.when)
+        if self.receiver is None and error is None:
+            return run.call(name, methods, arguments, True)  # type: ignore[no-any-return]
+        report = from_jail = self.receiver.phases.get(call.when) if self.receiver else None
+        if report is None or (call.excinfo.value if call.excinfo else None) is not error:
+            report = run.call(name, roles.builtin, arguments, True)
+            if self._refusal and self.outcome and call.when == "setup":
+                judging.fail(report, self._refusal, self.outcome.message)
+            elif from_jail and from_jail.longrepr:
+                judging.explain(report, [f"The teardown in the jail had failed too:\n{from_jail.longrepr}"])
+        elif call.when == "teardown":
+            report.duration += call.duration
+        if call.when == "teardown":
+            report.sections = _with_outside_sections(report.sections, reports.sections(self.item))
+        if roles.echoes:
+            # The plugins have had their say on this report in the jail, unless we made or changed it.
+            is_theirs = report is from_jail and type(error) not in _OUR_ERRORS
+            own = reports.own_fields(report) if is_theirs else {}
+            vars(report).update({key: list(it) for key, it in own.items() if type(it) is list})
+            run.call(name, _giving(report, roles.echoes), arguments, True)
+            vars(report).update(own)
+        if roles.outside_only:
+            report = run.call(name, _giving(report, roles.outside_only), arguments, True)
+        if call.when == self._carrier and self.outcome:
+            self._carrier = None
+            cell = self.child.cell if self.child else None
+            record.attach(run.config, report, self.outcome, cell, self._findings)
+        if call.when == "teardown":
+            errors = self.receiver.errors.values() if self.receiver else ()
+            is_whole = from_jail is not None and not any(type(it) in _OUR_ERRORS for it in errors)
+            for adapter in run.adapters:
+                adapter.end_test(self.item, is_whole)
+        return report
+
+    def end_output(self) -> None:
+        if self.child:
+            self.child.streams.end_test()
+
+    def close(self) -> Child | None:
+        """End the attempt. Returns the jail if it lives on for the module's next test."""
+        child, self.child = self.child, None
+        if child is None:
+            return None
+        with contextlib.ExitStack() as closing:
+            closing.callback(child.close)
+            if self.receiver:
+                child.streams.end_test()
+            if self.stays and self.outcome:
+                closing.pop_all()
+                return child
+        return None
+
+
+def _giving(report: pytest.TestReport, methods: Methods) -> Methods:
+    """These implementations of ``pytest_runtest_makereport``, around one that gives ``report``."""
+    others = [method for method in methods if method.plugin_name != "runner"]
+    return [hooks.with_function(_NO_ARGUMENTS, lambda: report), *others]
+
+
+def _with_outside_sections(
+    shown: list[tuple[str, str]], known: list[reports.Section]
+) -> list[tuple[str, str]]:
+    """A teardown's sections, with what wide fixtures printed joined to what the jail's did."""
+    joined: dict[str, str] = {}
+    for when, kind, text in known:
+        if when == "teardown":
+            title = f"Captured {kind} teardown"
+            joined[title] = joined.get(title, "") + ("\n" if kind == "log" and title in joined else "") + text
+    if not joined:
+        return shown
+    rest = [section for section in shown if section[0] not in joined]
+    captured = sum(title.startswith("Captured ") for title, _ in rest)
+    order = {"stdout": 0, "stderr": 1, "log": 2}
+    return [
+        *rest[:captured],
+        *sorted(joined.items(), key=lambda it: order.get(it[0].split()[1], 3)),
+        *rest[captured:],
+    ]
+
+
+_NO_ARGUMENTS = hooks.implementation(lambda: None)

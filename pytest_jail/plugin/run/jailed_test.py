@@ -1,0 +1,277 @@
+"""The jail's side: finish the test's setup, run its call and teardown, and send the reports out.
+
+Each page that Python touches here is copied, so the path of a passing test does as little as it can.
+"""
+
+import contextlib
+import functools
+import gc
+import time
+import warnings
+from typing import Any, NamedTuple, NoReturn
+
+import pytest
+
+from pytest_jail.internals import fixtures, hooks, output, reports
+from pytest_jail.internals.hooks import Methods
+from pytest_jail.plugin.channel import keyboard, messages, relays, standins
+from pytest_jail.plugin.channel.link import Link
+from pytest_jail.plugin.channel.output import Streams
+from pytest_jail.plugin.channel.sender import Sender, leave, serve
+from pytest_jail.plugin.compat import generators
+from pytest_jail.plugin.config.selection import settings_for
+from pytest_jail.plugin.losses.records import Records
+from pytest_jail.plugin.run.garbage import Garbage
+from pytest_jail.plugin.run.state import Run
+from pytest_jail.settings import Settings
+
+__tracebackhide__ = True
+
+#: In a form that libraries which freeze time do not recognise and replace.
+clock = functools.partial(time.perf_counter)
+
+
+class BegunSetup(NamedTuple):
+    """How a setup hook that began outside has ended in the jail."""
+
+    started: float
+    error: BaseException | None
+
+
+class Inside:
+    def __init__(self, run: Run, link: Link, streams: Streams, item: pytest.Item) -> None:
+        # pytest's garbage is not ours to finalize, and a collection would copy every page of the heap.
+        gc.freeze()
+        self._run = run
+        self._link = link
+        self._streams = streams
+        self._session = item.session
+        self._config = config = run.config
+        self._disowned = fixtures.disown_finalizers(item)
+        self._call: Any = None
+        self._head_start = 0.0
+        self._protocols: dict[tuple[object, ...], Methods] = {}
+        self._sent: pytest.TestReport | None = None
+        run.in_jail = True
+        run.handlers = {
+            "pytest_runtest_protocol": self._protocol,
+            "pytest_runtest_setup": self._without_outsiders,
+            "pytest_runtest_call": self._call_test,
+            "pytest_runtest_teardown": self._without_outsiders,
+            "pytest_runtest_makereport": self._make_report,
+            "pytest_exception_interact": self._interact,
+            "pytest_runtest_logreport": self._log_subtest,
+            "pytest_enter_pdb": self._enter_debugger,
+            "pytest_leave_pdb": self._leave_debugger,
+        }
+        self._sender = Sender(config, link, streams)
+        output.move_fault_timeouts(config, streams.live_stderr)
+        run.jailed_stdin.link = link
+        output.replace_real_stdin(config, run.stdin)
+        self._sender.divert(run.log_handlers)
+        self._junit = reports.junit(config)
+        if self._junit:
+            self._earlier_properties, self._junit.global_properties = self._junit.global_properties, []
+        self._garbage = Garbage(config, run.warning_filters)
+        self._records = Records(run.readers.current)
+        run.adapters.start()
+
+    def arrive(self) -> None:
+        """This process is now the jail's own, and has its variables."""
+        self._sender.probe.watch_variables(self._run.withheld)
+
+    def begin(self, item: pytest.Item) -> None:
+        """Take over a test whose setup began outside."""
+        self.arrive()
+        self._begin(item)
+        self._run.timers.start()
+
+    def _begin(self, item: pytest.Item) -> None:
+        self._item = item
+        self._sender.begin(item)
+        self._sections = len(reports.sections(item))
+        self._records.open(item, "setup")
+        relays.divert_warnings(self._config, self._sender.warn)
+
+    def serve(self, setup: BegunSetup | None, nextitem: pytest.Item | None, stays: bool) -> NoReturn:
+        """Finish the test, if one has begun. While the jail ``stays``, run the tests that pytest names."""
+        self._nextitem, self._stays = nextitem, stays
+        serve(self._link, functools.partial(self._work, setup))
+
+    def _work(self, setup: BegunSetup | None) -> None:
+        try:
+            if setup:
+                self._finish_test(self._report_setup(setup))
+                if self._stays:
+                    self._run.timers.stop()
+                    self._run.timers.timeout = None
+            while self._stays:
+                item = self._take_orders(self._next_command())
+                warnings.filters[:] = self._run.warning_filters  # type: ignore[index]
+                fixtures.leave_for(item)
+                item.ihook.pytest_runtest_protocol(item=item, nextitem=self._nextitem)
+        except (KeyboardInterrupt, pytest.exit.Exception) as stop:
+            self._stop(stop)
+
+    def _next_command(self) -> messages.RunTest:
+        return self._link.command() or self._stop(None)
+
+    def _take_orders(self, orders: messages.RunTest) -> pytest.Item:
+        generators.reseed(orders.seeds or {})
+        items = self._session.items
+        self._nextitem = None if orders.following is None else items[orders.following]
+        self._stays, self._session.testsfailed = orders.stays, orders.failed_so_far
+        # Working this out again would touch many pages.
+        vars(items[orders.position])["location"] = tuple(orders.location)
+        return items[orders.position]
+
+    def _protocol(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        return self._run.call(name, self._around_the_test(methods), arguments, first)
+
+    def _around_the_test(self, methods: Methods) -> Methods:
+        if (key := tuple(methods)) not in self._protocols:
+            wrappers = [it for it in self._run.hook_roles.of(methods).inside if it.wrapper or it.hookwrapper]
+            self._protocols[key] = [hooks.implementation(self._run_test), *wrappers]
+        return self._protocols[key]
+
+    def rehearse(self) -> None:
+        """Before being forked many times: work out what each fork would."""
+        self._around_the_test(self._config.hook.pytest_runtest_protocol.get_hookimpls())
+
+    def _run_test(self, item: pytest.Item) -> bool:
+        self._begin(item)
+        fixtures.request_of(item)
+        self._finish_test(hooks.run_phase(item, "setup"))
+        return True
+
+    def _report_setup(self, setup: BegunSetup) -> pytest.TestReport:
+        """Hand the end of a setup that began outside to pytest's runner, as if it had just run the hook."""
+
+        def replay(*_: object) -> None:
+            self._run.handlers["pytest_runtest_setup"] = self._without_outsiders
+            if setup.error:
+                raise setup.error
+
+        self._run.handlers["pytest_runtest_setup"] = replay
+        self._head_start = clock() - setup.started
+        return hooks.run_phase(self._item, "setup")
+
+    def _finish_test(self, setup: pytest.TestReport) -> None:
+        self._send_phase(setup)
+        calls = setup.passed and not self._config.option.setuponly
+        self._finish_after_call(hooks.run_phase(self._item, "call") if calls else None)
+
+    def _finish_after_call(self, call: pytest.TestReport | None) -> None:
+        item, nextitem = self._item, self._nextitem
+        if call:
+            self._send_phase(call)
+        watching = functools.partial(self._records.watching, item, "teardown")
+        fixtures.tear_down_towards(self._session, nextitem if self._stays else None, watching)
+        report = hooks.run_phase(item, "teardown", nextitem=nextitem)
+        fixtures.end_request(item)
+        if not self._stays and self._link.is_mine() and self._garbage.collect():
+            self._fail_for_garbage(report)
+        self._note_lost_records()
+        self._send_phase(report)
+
+    def _fail_for_garbage(self, report: pytest.TestReport) -> None:
+        call = pytest.CallInfo.from_call(self._garbage.complain, "teardown")
+        if call.excinfo and not report.failed:
+            self._call = call
+            report.outcome = "failed"
+            report.longrepr = pytest.TestReport.from_item_and_call(self._item, call).longrepr
+
+    def _note_lost_records(self) -> None:
+        changed, failures = self._records.take(), {}
+        if not self._stays and self._records.has_checks():
+            self._settle(last=True)
+            self._sender.coverage, settings = None, settings_for(self._item) or Settings()
+            reaches_host = settings.network == "host" or any(it.writable for it in settings.mounts or ())
+            with self._run.hook_roles.muted():
+                failures = self._records.try_checks(self._run.files.descriptors(), reaches_host)
+        if changed or failures:
+            lost = [[it, changed.get(it, []), failures.get(it)] for it in {*changed, *failures}]
+            self._link.send(messages.Notes({"lost": lost}))
+
+    def _send_phase(self, report: pytest.TestReport) -> None:
+        item, call = self._item, self._call
+        if report is self._sent:
+            return
+        self._sent = report
+        left: dict[str, object] = {}
+        if call.excinfo:
+            left["exception"] = standins.describe_exception(call.excinfo.value)
+        if carried := self._run.adapters.take(item, report):
+            left["carried"] = carried
+        if added := reports.sections(item)[self._sections :]:
+            self._sections += len(added)
+            left["sections"] = added
+        if self._junit and (recorded := relays.take_junit(item)):
+            left["junit"] = recorded
+        self._settle(call.when == "teardown")
+        self._sender.send_report(report, **left)
+
+    def _settle(self, last: bool) -> None:
+        if last:
+            self._run.files.flush()
+        self._sender.settle(last)
+
+    def _stop(self, reason: BaseException | None) -> NoReturn:
+        """Tear down this jail's fixtures, and tell pytest why the run is to end, if it does not know."""
+        if capture := output.capture_manager(self._config):
+            capture.resume_global_capture()
+        with contextlib.suppress(BaseException):
+            fixtures.tear_down_all(self._session)
+        self._settle(last=True)
+        message = messages.Interrupted(None, None)
+        if isinstance(reason, pytest.exit.Exception):
+            message = messages.Interrupted(str(reason.msg), reason.returncode and int(reason.returncode))
+        self._link.send_after_output(message)
+        leave(0)
+
+    # Hooks and streams that lead outside
+
+    def _without_outsiders(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        return self._run.call(name, self._run.hook_roles.of(methods).inside, arguments, first)
+
+    def _call_test(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        self._records.open(self._item, "call")
+        return self._without_outsiders(name, methods, arguments, first)
+
+    def _make_report(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        call = self._call = arguments["call"]
+        if self._head_start:
+            call.start, call.duration = call.start - self._head_start, call.duration + self._head_start
+            self._head_start = 0.0
+        self._records.close()
+        self._sender.before_report(arguments["item"], call)
+        return self._without_outsiders(name, methods, arguments, first)
+
+    def _interact(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        report = arguments["report"]
+        if getattr(self._config.option, "usepdb", False) and type(report) is pytest.TestReport:
+            # Quitting the debugger ends the run, so the report goes first. The last would end the jail.
+            reports.mark_as_shown(report)
+            if report.when != "teardown":
+                self._send_phase(report)
+        return self._without_outsiders(name, methods, arguments, first)
+
+    def _log_subtest(self, name: str, methods: Methods, arguments: Any, first: bool) -> list[object]:
+        self._streams.flush()
+        data, failures = self._sender.serialize(arguments["report"]), reports.failed_subtests(self._item)
+        message = messages.Subtest(data, failures, output.is_terminal_captured(self._config))
+        if should_fail := self._link.ask(message):
+            self._session.shouldfail = should_fail
+        return []
+
+    def _enter_debugger(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        self._streams.flush()
+        keyboard.take_terminal(self._config, self._link)
+        return self._run.call(name, methods, arguments, first)
+
+    def _leave_debugger(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        # A breakpoint that was set at the prompt brings the prompt back with no hook called.
+        if not getattr(arguments["pdb"], "breaks", None):
+            self._streams.flush()
+            self._link.ask(messages.Debugger(False))
+        return self._run.call(name, methods, arguments, first)

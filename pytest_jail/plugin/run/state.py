@@ -1,0 +1,114 @@
+"""What all the jailed tests of one pytest run share, worked out once and outside any jail."""
+
+import functools
+import io
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from pytest_jail.internals import output
+from pytest_jail.internals.hooks import HookCall, Methods
+from pytest_jail.plugin.channel.keyboard import JailedStdin
+from pytest_jail.plugin.compat.adapters import Adapters, adapters_of
+from pytest_jail.plugin.compat.coverage import CoverageReceiver
+from pytest_jail.plugin.compat.timers import Timers
+from pytest_jail.plugin.files.open_files import shared_files
+from pytest_jail.plugin.files.shown import view_of
+from pytest_jail.plugin.losses.readers import Readers
+from pytest_jail.plugin.run.hook_roles import HookRoles
+from pytest_jail.plugin.run.warming import Warmer
+from pytest_jail.sandbox.cell import Cell
+from pytest_jail.sandbox.environment import inherited_environment, withheld
+from pytest_jail.sandbox.huge_pages import Heap
+
+CURRENT_TEST = "PYTEST_CURRENT_TEST"
+Handlers = dict[str, Callable[[str, Methods, Any, bool], Any]]
+
+
+class Run:
+    def __init__(self, config: pytest.Config, call: HookCall) -> None:
+        self.config = config
+        #: pluggy's own way to call a list of implementations.
+        self.call = call
+        #: The hooks that are handled specially in this process. A jail replaces them with its own.
+        self.handlers: Handlers = {}
+        self.in_jail = False
+        self.tests_to_jail = 0
+        self.hook_roles = HookRoles(config)
+        self.coverage = CoverageReceiver()
+        self.warmer = Warmer()
+        self.heap = Heap()
+        self.files = shared_files(config)
+        self.view = view_of(config)
+        #: The threads that wide fixtures started.
+        self.fixture_threads: list[threading.Thread] = []
+        #: The warning filters from which each test starts.
+        self.warning_filters: list[Any] = []
+        #: For each reason why a jail could not be made, the test whose report gives it.
+        self._refusals: dict[str, str] = {}
+        self.jailed_stdin = JailedStdin()
+        self._positions: dict[pytest.Item, int] = {}
+        self.last_environment: dict[str, str] = {}
+        #: The variables that ``last_environment`` lacks.
+        self.withheld = frozenset[bytes]()
+        self.readers = Readers(config)
+        #: What the random generators were last seeded with.
+        self.seeds: dict[str, bytes] = {}
+        self._environment_inputs: object = None
+
+    # These depend on plugins that are configured after this one.
+
+    @functools.cached_property
+    def colours(self) -> bool:
+        return output.uses_colour(self.config)
+
+    @functools.cached_property
+    def log_handlers(self) -> dict[str, Any]:
+        return output.log_handlers(self.config)
+
+    @functools.cached_property
+    def timers(self) -> Timers:
+        return Timers(self.config)
+
+    @functools.cached_property
+    def adapters(self) -> Adapters:
+        return adapters_of(self.config)
+
+    @functools.cached_property
+    def stdin(self) -> io.TextIOWrapper:
+        encoding = getattr(sys.__stdin__, "encoding", None)
+        return io.TextIOWrapper(io.BufferedReader(self.jailed_stdin), encoding)
+
+    def prepare(self) -> None:
+        """Work out the above before a fork, which would otherwise do it again each time."""
+        _ = self.colours, self.log_handlers, self.timers, self.stdin, self.adapters
+
+    def environment(self, cell: Cell) -> dict[str, str]:
+        """A jail's variables, but for the one that changes with each test. Equal ones are encoded once."""
+        variables: dict[Any, Any] = getattr(os.environ, "_data", os.environ).copy()
+        variables.pop(CURRENT_TEST.encode(), None)
+        inputs = (variables, cell.settings.env, cell.settings.pass_env, cell.settings.withhold, cell.home)
+        if inputs != self._environment_inputs:
+            self._environment_inputs, self.last_environment = inputs, inherited_environment(cell, os.environ)
+            self.withheld = withheld(cell.settings, self.last_environment)
+            self.last_environment.pop(CURRENT_TEST, None)
+        return self.last_environment
+
+    def explain_refusal(self, reason: str, nodeid: str) -> str:
+        """Why there is no jail, in full for the first test that has this reason."""
+        first = self._refusals.setdefault(reason, nodeid)
+        return reason if first == nodeid else f"no jail could be made: see the error of {first}"
+
+    def has_fixture_threads(self) -> bool:
+        self.fixture_threads = [thread for thread in self.fixture_threads if thread.is_alive()]
+        return bool(self.fixture_threads)
+
+    def position(self, item: pytest.Item | None) -> int | None:
+        """The item's index in ``session.items``, by which a module's jail knows it."""
+        if item is not None and item not in self._positions:
+            self._positions = {known: index for index, known in enumerate(item.session.items)}
+        return self._positions.get(item) if item else None
