@@ -13,6 +13,10 @@ class HostError(JailError):
     """This host cannot give what was asked for. The message names the cause and the fix."""
 
 
+class ImageError(JailError):
+    """An image is corrupt, too large or not for this machine, or could not be unpacked."""
+
+
 class Killed(Exception):
     """The code in a jail broke a limit or died."""
 

@@ -197,12 +197,12 @@ class Settings(NamedTuple):
         ),
     ] = None
 
-    def over(self, lower: "Settings") -> "Settings":
+    def over(self, lower: Settings) -> Settings:
         """These settings, with ``lower``'s wherever these are silent."""
         pairs: Any = zip(self, lower, strict=True)
         return Settings(*(theirs if mine is None else mine for mine, theirs in pairs))
 
-    def fixed(self) -> "Settings":
+    def fixed(self) -> Settings:
         """Only the settings that cannot change while a jail lives."""
         return self._replace(**_NO_ADJUSTABLES)
 

@@ -1,12 +1,12 @@
 """What a jail's supervisor concludes, and the figures behind it."""
 
-from enum import Enum
+from enum import StrEnum
 from typing import NamedTuple
 
 from pytest_jail import errors
 
 
-class Verdict(str, Enum):
+class Verdict(StrEnum):
     """How a jailed run ended. Each compares equal to its name in reports, such as ``"oom"``."""
 
     word: str
@@ -15,7 +15,7 @@ class Verdict(str, Enum):
 
     def __new__(
         cls, name: str, word: str = "", letter: str = "", error: type[Exception] | None = None
-    ) -> "Verdict":
+    ) -> Verdict:
         member = str.__new__(cls, name)
         member._value_ = name
         member.word, member.letter, member.error = word, letter, error
@@ -31,9 +31,6 @@ class Verdict(str, Enum):
     PIDS = "pids", "PIDS-LIMIT", "p"
     DISK = "disk", "DISK-LIMIT", "d"
     BROKEN = "broken", "ERROR", "E", errors.JailError
-
-    def __str__(self) -> str:
-        return str(self.value)
 
     @property
     def fatal(self) -> bool:

@@ -7,8 +7,8 @@ import re
 import urllib.request
 from typing import BinaryIO
 
-from pytest_jail.errors import SettingError
-from pytest_jail.sandbox.images import ImageError, blaming
+from pytest_jail.errors import ImageError, SettingError
+from pytest_jail.sandbox.images import blaming
 from pytest_jail.sandbox.images.archive import CHUNK
 from pytest_jail.sandbox.images.manifests import digest_of
 from pytest_jail.sandbox.images.unpack import progress, unpack

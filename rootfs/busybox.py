@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from pytest_jail.sandbox.images import ImageError
+from pytest_jail.errors import ImageError
 
 _DIRECTORIES = ("bin", "dev", "etc", "home", "proc", "root", "run", "sys", "tmp", "usr", "var", "var/tmp")
 _FILES = {

@@ -3,7 +3,8 @@
 import shutil
 import subprocess
 
-from pytest_jail.sandbox.images import ImageError, blaming
+from pytest_jail.errors import ImageError
+from pytest_jail.sandbox.images import blaming
 from pytest_jail.sandbox.images.unpack import unpack
 
 

@@ -32,7 +32,7 @@ def read_lines(path, *fields):
                     try:
                         record = json.loads(line)
                         records.append({field: record[field] for field in fields})
-                    except (ValueError, KeyError, TypeError):
+                    except ValueError, KeyError, TypeError:
                         sys.exit(f"{path}, line {number}: expected one JSON object with {', '.join(fields)}")
     except (OSError, EOFError, UnicodeError) as error:
         sys.exit(f"cannot read {path} as UTF-8 text: {error}")

@@ -1,6 +1,6 @@
 """``pytest-jail clean``: remove what killed runs left behind."""
 
-from pytest_jail.cli.options import Parser
+from pytest_jail.cli.arguments import Parser
 from pytest_jail.text import printable
 
 _DESCRIPTION = """\
@@ -13,7 +13,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--cgroup", metavar="PATH", help="look below this cgroup (default: the caller's own)")
     arguments = parser.parse(argv)
 
-    from pytest_jail.sandbox.cleanup import remove_stale
+    from pytest_jail.sandbox.host.cleanup import remove_stale
 
     removed = remove_stale(arguments.cgroup)
     print("\n".join(f"removed {printable(path)}" for path in sorted(removed)) or "nothing is stale")

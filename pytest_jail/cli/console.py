@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from pytest_jail.cli.signals import Forwarder
-from pytest_jail.sandbox.cell import Cell
+from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.sandbox.relay import Relay, open_pipe
 
 _LOCAL_FLAGS, _CONTROL_CHARACTERS = 3, 6
@@ -35,9 +35,9 @@ def _is_null(fd: int) -> bool:
 class Console(ExitStack):
     """The command's descriptors and their relays. Leaving it closes them and restores the terminal."""
 
-    def __init__(self, cell: Cell, count: Callable[[bytes], bytes]) -> None:
+    def __init__(self, jail: OpenJail, count: Callable[[bytes], bytes]) -> None:
         super().__init__()
-        self._cell = cell
+        self._jail = jail
         self._count = count
         self._master: int | None = None
         self._theirs = self.enter_context(ExitStack())
@@ -59,7 +59,7 @@ class Console(ExitStack):
     def use_terminal(self, size: tuple[int, int] | None) -> None:
         import tty
 
-        master, slave = self._cell.open_terminal()
+        master, slave = self._jail.open_terminal()
         self._master = master
         self.callback(os.close, master)
         self._theirs.callback(os.close, slave)
@@ -114,7 +114,7 @@ class Console(ExitStack):
     def _connect_input(self) -> None:
         if _is_null(0) or (os.isatty(0) and _in_background(0)):
             return
-        if self._cell.settings.user is None and os.readlink("/proc/self/fd/0").startswith("pipe:"):
+        if self._jail.settings.user is None and os.readlink("/proc/self/fd/0").startswith("pipe:"):
             self.fds[0] = 0  # it leads to no file, and what the command leaves in it stays for the next
             return
         source, sink = open_pipe()

@@ -5,7 +5,7 @@ import os
 import textwrap
 from typing import TYPE_CHECKING
 
-from pytest_jail.cli.options import Parser
+from pytest_jail.cli.arguments import Parser
 from pytest_jail.errors import JailError
 from pytest_jail.text import printable
 from pytest_jail.values import suggest
@@ -62,11 +62,11 @@ def main(argv: list[str]) -> int:
     return 0 if healthy else 1
 
 
-def _table(findings: list["Finding"]) -> str:
+def _table(findings: list[Finding]) -> str:
     return "\n".join(f"{'holds' if it.holds else 'FAILS'}  {it.name:<12}{it.claim}" for it in findings)
 
 
-def _advice(findings: list["Finding"]) -> str:
+def _advice(findings: list[Finding]) -> str:
     """Each cause once, however many checks it fails. A fix is not wrapped, so that it can be pasted."""
     groups: dict[tuple[str, str], list[Finding]] = {}
     for finding in findings:

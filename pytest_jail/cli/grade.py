@@ -6,11 +6,11 @@ import sys
 
 from pytest_jail import values
 from pytest_jail.cli import complain
-from pytest_jail.cli.options import Parser, add_settings, settings_from
+from pytest_jail.cli.arguments import Parser, add_settings, settings_from
 from pytest_jail.errors import JailError, SettingError
 from pytest_jail.grading.assignment import Assignment, read_provided, read_reference, read_tests
 from pytest_jail.grading.names import name_submissions
-from pytest_jail.remote.files import is_script
+from pytest_jail.remote.submission_files import is_script
 from pytest_jail.settings import DEFINITIONS, UNTRUSTED
 from pytest_jail.text import printable
 
@@ -126,10 +126,10 @@ def main(argv: list[str]) -> int:
 
     from tqdm import tqdm
 
-    from pytest_jail.grading import audit
     from pytest_jail.grading.batch import Batch
-    from pytest_jail.grading.results import FORGEABLE
-    from pytest_jail.grading.store import Store
+    from pytest_jail.grading.formats import audit
+    from pytest_jail.grading.formats.store import Store
+    from pytest_jail.grading.sheets import FORGEABLE
 
     store = Store(out)
     earlier_paths = {name: it.sheet.path for name, it in store.records.items()}

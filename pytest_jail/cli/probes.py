@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from pytest_jail.errors import JailError
 from pytest_jail.sandbox import host
-from pytest_jail.sandbox.cell import Cell
 from pytest_jail.sandbox.environment import minimal_environment
-from pytest_jail.sandbox.runtime import open_cell, scratch_directory
+from pytest_jail.sandbox.open_jail import OpenJail
+from pytest_jail.sandbox.runtime import open_jail, scratch_directory
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.sandbox.watch import Watch
 from pytest_jail.settings import Settings
@@ -43,15 +43,15 @@ class _Lab:
         self.secret.touch()
         self._spec = Spec(writable=(str(self.shown),), cgroup=cgroup)
 
-    def cell(self, settings: Settings) -> Cell:
-        return open_cell(self._spec._replace(settings=settings.over(Settings(timeout=_PATIENCE_SECONDS))))
+    def jail(self, settings: Settings) -> OpenJail:
+        return open_jail(self._spec._replace(settings=settings.over(Settings(timeout=_PATIENCE_SECONDS))))
 
     def run(self, act: Callable[[], object], settings: Settings = Settings()) -> tuple[bool, Outcome]:  # noqa: B008
         """Whether ``act`` returned something true in a jail, and that jail's outcome."""
         reader, writer = os.pipe()
-        with open(reader, "rb"), open(writer, "wb"), self.cell(settings) as cell:
-            watch = Watch(cell)
-            process = cell.fork(env=minimal_environment(cell), cwd=str(self.shown), fds={1: writer})
+        with open(reader, "rb"), open(writer, "wb"), self.jail(settings) as jail:
+            watch = Watch(jail)
+            process = jail.fork(env=minimal_environment(jail), cwd=str(self.shown), fds={1: writer})
             if process is None:
                 status = 1
                 try:
@@ -137,10 +137,10 @@ def _commands(lab: _Lab) -> bool:
 def _teardown(lab: _Lab) -> bool:
     """A process that is left behind holds a pipe, which ends when that process does."""
     reader, writer = os.pipe()
-    with open(reader, "rb", buffering=0) as pipe, lab.cell(Settings()) as cell:
+    with open(reader, "rb", buffering=0) as pipe, lab.jail(Settings()) as jail:
         with open(writer, "wb"):
-            watch = Watch(cell)
-            process = cell.fork(env={}, cwd="/", fds={1: writer})
+            watch = Watch(jail)
+            process = jail.fork(env={}, cwd="/", fds={1: writer})
             if process is None:
                 try:
                     _start_sleepers(1)

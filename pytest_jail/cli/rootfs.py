@@ -6,10 +6,10 @@ import stat
 import tempfile
 from collections.abc import Callable
 
-from pytest_jail.cli.options import Parser
+from pytest_jail.cli.arguments import Parser
 from pytest_jail.errors import SettingError
 from pytest_jail.recipes import RECIPES
-from pytest_jail.sandbox.cleanup import remove_directory
+from pytest_jail.sandbox.host.cleanup import remove_directory
 from pytest_jail.sandbox.images import blaming
 from pytest_jail.sandbox.images.unpack import unpack
 from pytest_jail.text import printable

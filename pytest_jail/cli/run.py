@@ -7,22 +7,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytest_jail.cli import complain
 from pytest_jail.errors import JailError
-from pytest_jail.sandbox.runtime import open_cell  # first: it says what is wrong on other systems
+from pytest_jail.sandbox.runtime import open_jail  # first: it says what is wrong on other systems
 from pytest_jail.settings import Settings, parse_settings
 
 # isort: split
 from pytest_jail.cli import signals
 from pytest_jail.cli.console import Console, is_interactive
-from pytest_jail.sandbox.cell import Cell
 from pytest_jail.sandbox.environment import minimal_environment
-from pytest_jail.sandbox.process import Process
+from pytest_jail.sandbox.open_jail import OpenJail
+from pytest_jail.sandbox.processes.process import Process
 from pytest_jail.sandbox.relay import counted, pump
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.sandbox.watch import Watch
 from pytest_jail.verdicts import Outcome, Verdict
 
 if TYPE_CHECKING:
-    from pytest_jail.cli.options import Parser
+    from pytest_jail.cli.arguments import Parser
 
 CANNOT_EXECUTE, NOT_FOUND = 126, 127
 _KILLED = 128 + signal.SIGKILL
@@ -47,10 +47,10 @@ class _Request(NamedTuple):
     umask: int | None = None
 
 
-def _parser() -> "Parser":
+def _parser() -> Parser:
     from argparse import BooleanOptionalAction
 
-    from pytest_jail.cli.options import Parser, add_settings
+    from pytest_jail.cli.arguments import Parser, add_settings
 
     parser = Parser("run", _DESCRIPTION, usage=_USAGE, epilog=_EPILOG)
     parser.add_argument("--bundle", metavar="DIR", help="run this OCI bundle; settings given here outrank it")
@@ -88,7 +88,7 @@ def _request(argv: list[str]) -> _Request:
     options, words = _split(argv)
     if not options and len(words) >= 2:  # building the parser takes longer than building the jail
         return _from_words(words)
-    from pytest_jail.cli.options import settings_from
+    from pytest_jail.cli.arguments import settings_from
 
     parser = _parser()
     arguments = parser.parse(options)
@@ -122,7 +122,7 @@ def _from_words(words: list[str]) -> _Request:
 
 
 def _from_bundle(folder: str) -> _Request:
-    from pytest_jail.sandbox.bundle import read_bundle
+    from pytest_jail.sandbox.oci.bundle import read_bundle
 
     bundle = read_bundle(folder)
     if bundle.ignored:
@@ -132,9 +132,9 @@ def _from_bundle(folder: str) -> _Request:
     )
 
 
-def _environment(cell: Cell, terminal: bool) -> dict[str, str]:
-    env = minimal_environment(cell)
-    if cell.spec.layout and "LANG" not in dict(cell.settings.env or ()):
+def _environment(jail: OpenJail, terminal: bool) -> dict[str, str]:
+    env = minimal_environment(jail)
+    if jail.spec.layout and "LANG" not in dict(jail.settings.env or ()):
         env.pop("LANG")  # a bundle lists its own variables
     if terminal:
         env.setdefault("TERM", os.environ.get("TERM", "xterm"))
@@ -158,7 +158,7 @@ def _supervise(watch: Watch, process: Process, console: Console, caught: int) ->
     return forwarder
 
 
-def _status(cell: Cell, returncode: int, outcome: Outcome, forwarder: signals.Forwarder) -> int:
+def _status(jail: OpenJail, returncode: int, outcome: Outcome, forwarder: signals.Forwarder) -> int:
     verdict = outcome.verdict
     if verdict is Verdict.BROKEN:
         raise JailError(outcome.message)
@@ -170,25 +170,25 @@ def _status(cell: Cell, returncode: int, outcome: Outcome, forwarder: signals.Fo
     status = returncode if returncode >= 0 else 128 - returncode
     if verdict is Verdict.THROTTLED:
         complain(outcome.message)
-        return status or int(cell.settings.on_throttle == "fail")
+        return status or int(jail.settings.on_throttle == "fail")
     if status and outcome.message and -returncode not in (signal.SIGINT, signal.SIGPIPE):  # as a shell does
         complain(outcome.message)
     return status
 
 
-def _run(cell: Cell, request: _Request) -> int:
-    watch = Watch(cell)
+def _run(jail: OpenJail, request: _Request) -> int:
+    watch = Watch(jail)
     terminal = request.terminal and is_interactive()
-    with Console(cell, counted(watch)) as console:
+    with Console(jail, counted(watch)) as console:
         with signals.caught() as caught:
             if terminal:
                 console.use_terminal(request.console_size)
             else:
                 console.use_pipes()
             try:
-                process = cell.spawn(
+                process = jail.spawn(
                     request.argv,
-                    env=_environment(cell, terminal),
+                    env=_environment(jail, terminal),
                     cwd=request.cwd,
                     fds=console.fds,
                     umask=request.umask,
@@ -200,7 +200,7 @@ def _run(cell: Cell, request: _Request) -> int:
                 return _not_started(request, error)
             console.started()
             forwarder = _supervise(watch, process, console, caught)
-            cell.kill()
+            jail.kill()
         # The jail is empty, so Ctrl-C is ours again while a slow reader takes the rest.
         for relay in console.outputs:
             relay.drain()
@@ -211,7 +211,7 @@ def _run(cell: Cell, request: _Request) -> int:
     for relay in (*console.inputs, *console.outputs):
         if relay.error:
             raise JailError(f"cannot pass on the command's input or output: {relay.error.strerror}")
-    return _status(cell, returncode, outcome, forwarder)
+    return _status(jail, returncode, outcome, forwarder)
 
 
 def _not_started(request: _Request, error: OSError) -> int:
@@ -229,5 +229,5 @@ def main(argv: list[str]) -> int:
         pass
     os.close(spare)
     request = _request(argv)
-    with open_cell(request.spec) as cell:
-        return _run(cell, request)
+    with open_jail(request.spec) as jail:
+        return _run(jail, request)

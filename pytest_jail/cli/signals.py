@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from pytest_jail.sandbox.process import Process
+from pytest_jail.sandbox.processes.process import Process
 
 FORWARDED = (
     signal.SIGHUP,
@@ -90,7 +90,7 @@ def _would_be_dropped(pid: int, number: int) -> bool:
     try:
         with open(f"/proc/{pid}/status", "rb") as status:
             masks = [line.split()[1] for line in status if line.startswith((b"SigBlk", b"SigIgn", b"SigCgt"))]
-    except (FileNotFoundError, ProcessLookupError):
+    except FileNotFoundError, ProcessLookupError:
         return False
     if any(int(mask, 16) >> number - 1 & 1 for mask in masks):
         return False

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pytest_jail.errors import SettingError
-from pytest_jail.remote.files import Files, Unreadable, read_files
+from pytest_jail.remote.submission_files import Files, Unreadable, read_files
 from pytest_jail.settings import parse_settings
 
 MAX_TEST_BYTES = 256 << 20

@@ -10,9 +10,9 @@ import pytest
 
 from pytest_jail.errors import JailError, SettingError
 from pytest_jail.grading.assignment import Assignment, fingerprint
-from pytest_jail.grading.results import Sheet
-from pytest_jail.grading.store import Record, Store
-from pytest_jail.remote.files import Files, Unreadable, is_script, read_files
+from pytest_jail.grading.formats.store import Record, Store
+from pytest_jail.grading.sheets import Sheet
+from pytest_jail.remote.submission_files import Files, Unreadable, is_script, read_files
 from pytest_jail.text import printable
 
 _OPTIONS = (

@@ -8,17 +8,17 @@ import time
 
 from pytest_jail.errors import JailError, SettingError
 from pytest_jail.grading.assignment import Assignment
-from pytest_jail.grading.chance import SameChances
-from pytest_jail.grading.own_time import OwnTime
 from pytest_jail.grading.reference import check_repeat, questions_passed
-from pytest_jail.grading.results import Answer, Finding, Question, Sheet
-from pytest_jail.grading.runner import RunnerError
-from pytest_jail.grading.same_process import SameProcess
-from pytest_jail.grading.sitting import Exam, Sitting
-from pytest_jail.grading.witness import Shared
+from pytest_jail.grading.running.chance import SameChances
+from pytest_jail.grading.running.own_time import OwnTime
+from pytest_jail.grading.running.runner import RunnerError
+from pytest_jail.grading.running.same_process import SameProcess
+from pytest_jail.grading.running.solution_run import Exam, SolutionRun
+from pytest_jail.grading.running.witness import Shared
+from pytest_jail.grading.sheets import Answer, Finding, Question, Sheet
 from pytest_jail.remote.conduct import Conduct
-from pytest_jail.remote.files import Files, Unreadable, arrange, has_module
 from pytest_jail.remote.loading import untrusted_spec
+from pytest_jail.remote.submission_files import Files, Unreadable, arrange, has_module
 from pytest_jail.sandbox.runtime import scratch_directory
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import parse_settings
@@ -66,12 +66,12 @@ class Grader:
         if leaks := [it for q in self.questions if not q.hidden for it in self._leaks(again, q.nodeid)]:
             self.remarks.append(_explain_leak(leaks[0]))
 
-    def _sitting(self, files: Files) -> Sitting:
-        kind = SameProcess if self._assignment.same_process else Sitting
+    def _solution_run(self, files: Files) -> SolutionRun:
+        kind = SameProcess if self._assignment.same_process else SolutionRun
         return kind(self._exam, self._data | files | self._assignment.provided)
 
-    def _run_reference(self, groups: list[list[str]] | None) -> Sitting:
-        reference = self._sitting(self._assignment.reference)
+    def _run_reference(self, groups: list[list[str]] | None) -> SolutionRun:
+        reference = self._solution_run(self._assignment.reference)
         try:
             reference.run(groups)
         except RunnerError as error:
@@ -90,12 +90,12 @@ class Grader:
                     "Unless students hand it in, give it to all with --provide"
                 )
 
-    def _leaks(self, sitting: Sitting, step: str) -> list[Shared]:
+    def _leaks(self, solution_run: SolutionRun, step: str) -> list[Shared]:
         """What had handed the solution values for a hidden test when this test or file ended."""
         hidden = [it for it in self.questions if it.hidden]
         if self._assignment.same_process:  # where it can read whatever files it was given
             return [Shared(it.file) for it in hidden if it.file in self._shown]
-        files, witness = {it.file for it in self._reference.collected}, sitting.witness
+        files, witness = {it.file for it in self._reference.collected}, solution_run.witness
         tellers = witness.tellers[: witness.told_by.get(step)]
         for teller in set(tellers) - self._secrets.keys():
             self._secrets[teller] = any(
@@ -115,50 +115,50 @@ class Grader:
             files = arrange(handed_in, needed, script=script)
         except Unreadable as error:
             return self.unreadable(str(error))
-        sitting = self._sitting(files)
+        solution_run = self._solution_run(files)
         notes = [note for name in needed if (note := _obstacle(files, name))]
         remarks = (*_guesses(handed_in, files, needed), *notes)
         try:
-            sitting.run(self._groups)
+            solution_run.run(self._groups)
         except (JailError, RunnerError) as error:
             return Sheet(trouble=printable(str(error)) or type(error).__name__)
-        for file, finding in sitting.unusable.items():
-            is_secret = self._leaks(sitting, file) or (
+        for file, finding in solution_run.unusable.items():
+            is_secret = self._leaks(solution_run, file) or (
                 self._assignment.same_process and file not in self._shown
             )
             told = _WITHHELD if is_secret else finding.feedback()
             told += f"\n{_INPUT_AT_IMPORT}" * ("reading from stdin while output is captured" in told)
             notes.append(f"Some tests could not start, because importing failed:\n{told}")
-        answers = tuple(self._answer(question, sitting) for question in self.questions)
+        answers = tuple(self._answer(question, solution_run) for question in self.questions)
         seconds = round(time.monotonic() - started, 3)
         return Sheet(
             answers, (*dict.fromkeys(notes),), seconds, self._assignment.same_process, remarks=remarks
         )
 
-    def _answer(self, question: Question, sitting: Sitting) -> Answer:
-        finding = sitting.findings.get(question.nodeid, Finding())
-        at_import = sitting.outcomes.get(question.file, Outcome(Verdict.OK))
-        outcome = sitting.outcomes.get(question.nodeid, at_import)
+    def _answer(self, question: Question, solution_run: SolutionRun) -> Answer:
+        finding = solution_run.findings.get(question.nodeid, Finding())
+        at_import = solution_run.outcomes.get(question.file, Outcome(Verdict.OK))
+        outcome = solution_run.outcomes.get(question.nodeid, at_import)
         credit = None if outcome.verdict.fatal else finding.credit
         answer = Answer(question, finding.outcome, outcome.verdict.value, outcome.usage, credit=credit)
         if answer.passed:
             return answer
         if question.hidden or question.error_text:
             feedback = "" if question.hidden else question.error_text
-        elif self._leaks(sitting, question.nodeid):
+        elif self._leaks(solution_run, question.nodeid):
             feedback = Finding(
                 place="" if self._assignment.same_process else finding.place, cause=_WITHHELD
             ).feedback()
         else:
             feedback = finding.feedback()
-        return answer._replace(feedback=feedback, rulings=self._rulings(question, sitting, outcome))
+        return answer._replace(feedback=feedback, rulings=self._rulings(question, solution_run, outcome))
 
-    def _rulings(self, question: Question, sitting: Sitting, outcome: Outcome) -> tuple[str, ...]:
+    def _rulings(self, question: Question, solution_run: SolutionRun, outcome: Outcome) -> tuple[str, ...]:
         """Why a lost mark may be the doing of the jail, and not of a wrong answer."""
         failed_import = next(
-            (it for file, it in sitting.unusable.items() if question.file.startswith(file)), None
+            (it for file, it in solution_run.unusable.items() if question.file.startswith(file)), None
         )
-        finding = sitting.findings.get(question.nodeid) or failed_import
+        finding = solution_run.findings.get(question.nodeid) or failed_import
         if finding is None:
             return ("the test did not run: with this submission, its id or a file's tests are different",)
         rulings = [*finding.rulings, *[outcome.message] * (outcome.verdict in (Verdict.PIDS, Verdict.DISK))]
@@ -166,7 +166,7 @@ class Grader:
         for file, module in _MISSING.findall(finding.cause):
             name, given = file or f"{module}.py", self._assignment
             is_teachers = name in given.tests or name in given.reference
-            if is_teachers and name not in sitting.files and module not in self._needed:
+            if is_teachers and name not in solution_run.files and module not in self._needed:
                 rulings.append(f"it needs {name}, which it lacks and you have; --provide gives it to all")
             elif file.startswith("/") and os.path.exists(file):
                 rulings.append(f"it needs {file}, which a jail does not show")

@@ -3,10 +3,10 @@
 import shlex
 
 from pytest_jail.errors import SettingError
-from pytest_jail.grading.reach import Reach
-from pytest_jail.grading.results import Finding, Question
-from pytest_jail.grading.runner import is_named
-from pytest_jail.grading.sitting import Sitting
+from pytest_jail.grading.running.reach import Reach
+from pytest_jail.grading.running.runner import is_named
+from pytest_jail.grading.running.solution_run import SolutionRun
+from pytest_jail.grading.sheets import Finding, Question
 
 _MOST_EXPLAINED, _MOST_NAMED = 10, 200
 _UNREACHED = (
@@ -26,7 +26,7 @@ _UNSTEADY = (
 )
 
 
-def questions_passed(reference: Sitting, remarks: list[str]) -> list[Question]:
+def questions_passed(reference: SolutionRun, remarks: list[str]) -> list[Question]:
     """The tests on which everyone is scored. Raises SettingError if any is refused."""
     assignment = reference.exam.assignment
     named = [it.nodeid for it in reference.collected] + [*reference.unusable]
@@ -76,7 +76,7 @@ def questions_passed(reference: Sitting, remarks: list[str]) -> list[Question]:
     return questions
 
 
-def check_repeat(again: Sitting, questions: list[Question]) -> None:
+def check_repeat(again: SolutionRun, questions: list[Question]) -> None:
     """The reference, graded as a submission is, must get every point."""
     faults = {}
     for question in questions:
@@ -91,7 +91,7 @@ def check_repeat(again: Sitting, questions: list[Question]) -> None:
     _refuse(faults)
 
 
-def _with_hint(reference: Sitting, text: str) -> str:
+def _with_hint(reference: SolutionRun, text: str) -> str:
     assignment = reference.exam.assignment
     for name in assignment.tests:
         if f"No module named {name.removesuffix('.py')!r}" in text:

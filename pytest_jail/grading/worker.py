@@ -17,7 +17,7 @@ import pytest
 from pytest_jail.errors import JailError, SettingError
 from pytest_jail.grading.assignment import Assignment
 from pytest_jail.grading.grader import Grader
-from pytest_jail.sandbox.cleanup import scratch_parent
+from pytest_jail.sandbox.host.cleanup import scratch_parent
 
 #: What the tests may allocate. ``list(range(n))`` takes its size from the submission.
 _TEST_MEMORY = 2 << 30

@@ -34,6 +34,7 @@ _PYTEST = {
     "FDCaptureBase.targetfd_save FDCaptureBase.tmpfile FDCaptureBase._state SysCaptureBase._old",
     "_pytest.logging": "LoggingPlugin.log_cli_handler LoggingPlugin.log_file_handler "
     "LoggingPlugin.report_handler _LiveLoggingStreamHandler._when",
+    "_pytest.subtests": "failed_subtests_key",
     "_pytest.faulthandler": "fault_handler_stderr_fd_key",
     "_pytest.junitxml": "xml_key LogXML.global_properties LogXML.node_reporter",
     "_pytest.skipping": "evaluate_skip_marks evaluate_xfail_marks",
@@ -64,8 +65,6 @@ _XDIST = {
 def verify(*, with_xdist: bool = False) -> None:
     """Raise UsageError unless all the private names that are used in this package exist."""
     needed = _PYTEST | (_XDIST if with_xdist else {})
-    if pytest.version_tuple >= (9,):
-        needed["_pytest.subtests"] = "failed_subtests_key"
     missing = [
         f"{module}.{name}" for module in needed for name in needed[module].split() if not _has(module, name)
     ]
@@ -83,7 +82,7 @@ def _has(module: str, name: str) -> bool:
     owner_name, _, attribute = name.partition(".")
     try:
         owner = getattr(importlib.import_module(module), owner_name)
-    except (ImportError, AttributeError):
+    except ImportError, AttributeError:
         return False
     if not attribute or hasattr(owner, attribute) or attribute in getattr(owner, "__dataclass_fields__", ()):
         return True
@@ -102,7 +101,7 @@ def stop_rewriting(manager: pytest.PytestPluginManager, *names: str) -> None:
 
 def ini_table(config: pytest.Config) -> dict[str, object]:
     """The file's own values: ``getini`` would refuse ``jail_timeout = 10`` in native TOML."""
-    table: dict[str, object] | None = vars(config).get("_inicfg", vars(config).get("inicfg"))
+    table: dict[str, object] | None = vars(config).get("_inicfg")
     if table is None:
         raise pytest.UsageError(f"pytest-jail cannot read the settings of pytest {pytest.__version__}")
     return table

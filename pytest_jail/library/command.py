@@ -64,7 +64,7 @@ class Command:
     def __repr__(self) -> str:
         return f"<Command {self.args!r}: returncode {self.returncode}>"
 
-    def __enter__(self) -> "Command":
+    def __enter__(self) -> Command:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -75,7 +75,7 @@ class Command:
             if file and not talking:
                 with suppress(BrokenPipeError):
                     file.close()
-        if not self._job.live.cell.paused:  # on cgroup v1 a frozen process cannot even die
+        if not self._job.live.jail.paused:  # on cgroup v1 a frozen process cannot even die
             self._job.judged.wait()
 
     @property

@@ -19,15 +19,15 @@ from pytest_jail.library.job import Arguments, Job, Launch, Word, launch
 from pytest_jail.library.live import LiveJail
 from pytest_jail.library.results import CommandTimedOut, Completed, Event, Stats
 from pytest_jail.library.streams import Codec, Redirection, Streams
+from pytest_jail.sandbox.mounts.view import private_paths
 from pytest_jail.sandbox.spec import Spec
-from pytest_jail.sandbox.view import private_paths
 from pytest_jail.settings import DEFINITIONS, parse_settings
 from pytest_jail.values import existing_path, suggest
 from pytest_jail.verdicts import Limits, Verdict
 
 if TYPE_CHECKING:
-    from pytest_jail.sandbox.changes import Change, Difference, Mark
-    from pytest_jail.sandbox.snapshots import Snapshot
+    from pytest_jail.sandbox.layers.changes import Change, Difference, Mark
+    from pytest_jail.sandbox.layers.snapshots import Snapshot
 
 FilePath = str | os.PathLike[str]
 #: The kernel reports throttling once a period, which is twice this.
@@ -56,15 +56,15 @@ class Jail:
         self._begin(spec, origin)
 
     @classmethod
-    def from_spec(cls, spec: Spec, origin: "Snapshot | None" = None) -> "Jail":
+    def from_spec(cls, spec: Spec, origin: Snapshot | None = None) -> Jail:
         """For callers whose settings are already parsed."""
         jail = cls.__new__(cls)
         jail._begin(spec, origin)
         return jail
 
-    def _begin(self, spec: Spec, origin: "Snapshot | None") -> None:
+    def _begin(self, spec: Spec, origin: Snapshot | None) -> None:
         self._spec = spec
-        #: The files that ``reset`` returns to, and those that the next cell starts with.
+        #: The files that ``reset`` returns to, and those that the next jail starts with.
         self._origin = self._base = origin
         self._events: list[Event] = []
         self._lock = threading.RLock()
@@ -72,7 +72,7 @@ class Jail:
         self._closed = False
         self._live: LiveJail | None = None
 
-    def __enter__(self) -> "Jail":
+    def __enter__(self) -> Jail:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -81,10 +81,10 @@ class Jail:
     def __del__(self) -> None:
         live = getattr(self, "_live", None)
         if live and not live.is_in_use():
-            live.cell.close()
+            live.jail.close()
 
     def __repr__(self) -> str:
-        state = "closed" if self._closed else self._live.cell.name if self._live else "not started"
+        state = "closed" if self._closed else self._live.jail.name if self._live else "not started"
         return f"<Jail {state}>"
 
     def close(self) -> None:
@@ -95,7 +95,7 @@ class Jail:
                 self._replace(None)
                 self._origin = None
 
-    def _replace(self, base: "Snapshot | None") -> None:
+    def _replace(self, base: Snapshot | None) -> None:
         live, self._live, self._base = self._live, None, base
         if live:
             live.close()
@@ -227,11 +227,11 @@ class Jail:
                         f"the running jail shows an installed {name} ({min(shown)}), which untrusted code "
                         "must not see. Fix: call load() before anything else, or reset() first."
                     )
-                self._live.cell.update(spec.settings)
+                self._live.jail.update(spec.settings)
             self._spec = spec
             live = self._started()
             live.touched = True
-            loaded = load(live.cell, name, source, path, stdin)
+            loaded = load(live.jail, name, source, path, stdin)
             live.modules.append(loaded)
         return loaded.module
 
@@ -240,13 +240,13 @@ class Jail:
     @property
     def hostname(self) -> str:
         with self._locked():
-            return self._started().cell.hostname
+            return self._started().jail.hostname
 
     @property
     def limits(self) -> Limits:
         """The limits in force, defaults included."""
         with self._locked():
-            return self._started().cell.limits
+            return self._started().jail.limits
 
     def pause(self) -> None:
         """Freeze every process. The clock of ``timeout`` stands still too."""
@@ -273,7 +273,7 @@ class Jail:
                 if new.fixed() != self._spec.settings.fixed():
                     fixed = ", ".join(name for name in settings if not DEFINITIONS[name].adjustable)
                     raise SettingError(f"{fixed} cannot change while a jail lives; fork() takes any setting")
-                self._live.cell.update(new)
+                self._live.jail.update(new)
             self._spec = self._spec._replace(settings=new)
 
     def stats(self) -> Stats:
@@ -309,41 +309,41 @@ class Jail:
             with live.still():
                 yield live
 
-    def mark(self) -> "Mark":
+    def mark(self) -> Mark:
         """This moment, for ``changes`` and ``diff``. It lasts until ``reset`` or ``restore``."""
-        from pytest_jail.sandbox.changes import mark
+        from pytest_jail.sandbox.layers.changes import mark
 
         with self._still() as live:
-            return mark(live.cell)
+            return mark(live.jail)
 
-    def changes(self, since: "Mark | None" = None) -> "list[Change]":
+    def changes(self, since: Mark | None = None) -> list[Change]:
         """The paths that were added, modified or deleted, since a mark or else the jail's start."""
-        from pytest_jail.sandbox.changes import changes
+        from pytest_jail.sandbox.layers.changes import changes
 
         with self._still() as live:
-            return changes(live.cell, since)
+            return changes(live.jail, since)
 
-    def diff(self, since: "Mark | None" = None) -> "list[Difference]":
+    def diff(self, since: Mark | None = None) -> list[Difference]:
         """``changes``, with sizes and, for text, content."""
-        from pytest_jail.sandbox.changes import diff
+        from pytest_jail.sandbox.layers.changes import diff
 
         with self._still() as live:
-            return diff(live.cell, since)
+            return diff(live.jail, since)
 
     def export(self, path: FilePath) -> None:
         """Write all that differs from the root filesystem as an OCI layer: .tar, .tar.gz, .xz or .zst."""
-        from pytest_jail.sandbox.export import export_layer
+        from pytest_jail.sandbox.layers.export import export_layer
 
         with self._still() as live:
-            export_layer(live.cell, os.fspath(path))
+            export_layer(live.jail, os.fspath(path))
 
-    def snapshot(self) -> "Snapshot":
+    def snapshot(self) -> Snapshot:
         """The jail's files as they are now, for ``restore`` and ``fork``. Processes are not part of it."""
         with self._locked():
             self._check_open()
             return self._base if self._base and not self._live else self._started().take_snapshot()
 
-    def restore(self, snapshot: "Snapshot | FilePath") -> None:
+    def restore(self, snapshot: Snapshot | FilePath) -> None:
         """Kill every process, and put the files back as a snapshot or an exported layer has them."""
         base = _as_snapshot(snapshot)
         with self._locked():
@@ -356,7 +356,7 @@ class Jail:
             self._check_open()
             self._replace(self._origin)
 
-    def fork(self, snapshot: "Snapshot | FilePath | None" = None, **settings: Any) -> "Jail":
+    def fork(self, snapshot: Snapshot | FilePath | None = None, **settings: Any) -> Jail:
         """An independent jail that starts from a snapshot, or from the files as they are now."""
         if "rootfs" in settings:
             raise SettingError("a branch keeps its rootfs; export() a layer to lay it over another")
@@ -368,14 +368,14 @@ class Jail:
         return branch
 
 
-def _as_snapshot(given: "Snapshot | FilePath") -> "Snapshot":
-    from pytest_jail.sandbox.snapshots import Snapshot
+def _as_snapshot(given: Snapshot | FilePath) -> Snapshot:
+    from pytest_jail.sandbox.layers.snapshots import Snapshot
 
     return given if isinstance(given, Snapshot) else _load_layer(given, None)
 
 
-def _load_layer(path: FilePath, base: "Snapshot | None") -> "Snapshot":
-    from pytest_jail.sandbox.snapshots import load_layer
+def _load_layer(path: FilePath, base: Snapshot | None) -> Snapshot:
+    from pytest_jail.sandbox.layers.snapshots import load_layer
 
     try:
         found = existing_path(path, os.getcwd())

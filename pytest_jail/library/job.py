@@ -8,18 +8,16 @@ import os
 import signal
 import threading
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from pytest_jail.deadline import Deadline
 from pytest_jail.errors import JailError
 from pytest_jail.library.streams import Streams
 from pytest_jail.sandbox.environment import minimal_environment
+from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.sandbox.relay import counted, pump
 from pytest_jail.sandbox.watch import Watch
 from pytest_jail.verdicts import Outcome, Verdict
-
-if TYPE_CHECKING:
-    from pytest_jail.library.live import LiveJail
 
 Word = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Arguments = Word | Sequence[Word]
@@ -73,16 +71,28 @@ class _Latch:
         return self.is_set
 
 
+class Owner(Protocol):
+    """The jail and all its commands, as one command needs them."""
+
+    jail: OpenJail
+
+    def is_busy(self) -> bool: ...
+    def is_empty(self) -> bool: ...
+    def stop(self, reason: Verdict) -> None: ...
+    def record(self, outcome: Outcome) -> None: ...
+    def forget(self, job: Job) -> None: ...
+
+
 class Job:
-    def __init__(self, live: "LiveJail", what: Launch, streams: Streams) -> None:
+    def __init__(self, live: Owner, what: Launch, streams: Streams) -> None:
         self.live, self.streams = live, streams
-        cell = live.cell
-        self.watch = Watch(cell, stop=self._limit_fired)
+        jail = live.jail
+        self.watch = Watch(jail, stop=self._limit_fired)
         streams.count = counted(self.watch)
-        env = minimal_environment(cell) if what.env is None else what.env
-        self.process = cell.spawn(what.argv, env=env, cwd=what.cwd, fds=streams.fds, umask=what.umask)
+        env = minimal_environment(jail) if what.env is None else what.env
+        self.process = jail.spawn(what.argv, env=env, cwd=what.cwd, fds=streams.fds, umask=what.umask)
         streams.started()
-        #: Set when the command has its outcome, and when the job no longer uses the cell.
+        #: Set when the command has its outcome, and when the job no longer uses the jail.
         self.judged, self.released = _Latch(), _Latch()
         self.outcome = Outcome(Verdict.BROKEN, "the command's supervisor failed")
         #: The signals that the caller sent, of which dying is no crash.
@@ -164,7 +174,7 @@ class Job:
         """Whether processes outlive the command that write to its streams or that no other job times."""
         if self.stopped_by is not None:
             return False
-        limits = self.live.cell.limits
+        limits = self.live.jail.limits
         writing = any(relay.source is not None for relay in self.streams.outputs)
         untimed = (limits.timeout_seconds or limits.cpu_seconds) and not self.live.is_busy()
         return bool(writing or untimed) and not self.live.is_empty()

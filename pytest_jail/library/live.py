@@ -1,4 +1,4 @@
-"""A cell and the commands in it. A Jail has one at a time, and a new one after each reset or restore."""
+"""A jail and the commands in it. A Jail has one at a time, and a new one after each reset or restore."""
 
 import threading
 import time
@@ -11,21 +11,21 @@ from pytest_jail.errors import JailError
 from pytest_jail.library.job import Job, Launch
 from pytest_jail.library.results import Event, Stats
 from pytest_jail.library.streams import Streams
-from pytest_jail.sandbox.runtime import open_cell
+from pytest_jail.sandbox.runtime import open_jail
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.text import format_size
 from pytest_jail.verdicts import Outcome, Verdict
 
 if TYPE_CHECKING:
     from pytest_jail.remote.loading import Loaded
-    from pytest_jail.sandbox.snapshots import Snapshot
+    from pytest_jail.sandbox.layers.snapshots import Snapshot
 
 
 class LiveJail:
     """Its lock is the only one that supervising threads take, and nobody waits for them while holding it."""
 
-    def __init__(self, spec: Spec, base: "Snapshot | None", events: list[Event]) -> None:
-        self.cell = open_cell(spec._replace(layers=base.layers) if base else spec)
+    def __init__(self, spec: Spec, base: Snapshot | None, events: list[Event]) -> None:
+        self.jail = open_jail(spec._replace(layers=base.layers) if base else spec)
         #: Keeps the directories below the jail's layer.
         self.base = base
         self.modules: list[Loaded] = []
@@ -59,15 +59,15 @@ class LiveJail:
         return bool(self.modules or self._jobs)
 
     def is_empty(self) -> bool:
-        members = self.cell.cgroups.members(self.cell.name)
-        return not (self.cell.processes() if members is None else members)
+        members = self.jail.cgroups.members(self.jail.name)
+        return not (self.jail.processes() if members is None else members)
 
     def stop(self, reason: Verdict) -> None:
         """Kill every process. The jail's counters cannot tell one command's share, so a limit ends all."""
         with self._lock:
             for job in self._jobs:
                 job.stopped_by = job.stopped_by or reason
-            self.cell.kill()
+            self.jail.kill()
             self._clocks.close()
 
     def kill(self) -> None:
@@ -81,33 +81,33 @@ class LiveJail:
 
     def close(self) -> None:
         try:
-            if self.is_in_use() or self.cell.paused or self._can_write_to_host():
+            if self.is_in_use() or self.jail.paused or self._can_write_to_host():
                 self.kill()
         finally:
-            self.cell.close()
+            self.jail.close()
 
     def _can_write_to_host(self) -> bool:
-        """Then nothing may outlive ``close``, which otherwise leaves the killing to the keeper."""
-        settings = self.cell.settings
+        """Then nothing may outlive ``close``, which otherwise leaves the killing to the helper."""
+        settings = self.jail.settings
         return settings.network == "host" or any(mount.writable for mount in settings.mounts or ())
 
     def pause(self) -> None:
         with self._lock:
-            if not self.cell.paused:
-                self.cell.pause()
+            if not self.jail.paused:
+                self.jail.pause()
                 for job in self._jobs:
                     self._clocks.enter_context(job.watch.deadline)
 
     def resume(self) -> None:
         with self._lock:
-            if self.cell.paused:
+            if self.jail.paused:
                 self._clocks.close()
-                self.cell.resume()
+                self.jail.resume()
 
     @contextmanager
     def still(self) -> Iterator[None]:
         """Pause whatever runs, where the host allows it, so that the files are those of one moment."""
-        must_pause = not self.cell.paused and "freezer" in self.cell.cgroups.fds and not self.is_empty()
+        must_pause = not self.jail.paused and "freezer" in self.jail.cgroups.fds and not self.is_empty()
         try:
             if must_pause:
                 self.pause()
@@ -116,19 +116,19 @@ class LiveJail:
             if must_pause:
                 self.resume()
 
-    def take_snapshot(self) -> "Snapshot":
-        from pytest_jail.sandbox.snapshots import take_snapshot
+    def take_snapshot(self) -> Snapshot:
+        from pytest_jail.sandbox.layers.snapshots import take_snapshot
 
         if self.touched or self._snapshot is None:
             can_change = not self.is_empty()
             with self.still():
-                self._snapshot = take_snapshot(self.cell, self.base, self._snapshot)
+                self._snapshot = take_snapshot(self.jail, self.base, self._snapshot)
             self.touched = can_change
         return self._snapshot
 
     def stats(self) -> Stats:
-        cell = self.cell
-        counters, members = cell.counters(), cell.cgroups.members(cell.name)
+        jail = self.jail
+        counters, members = jail.counters(), jail.cgroups.members(jail.name)
         return Stats(
             counters.memory_bytes,
             counters.peak_memory_bytes,
@@ -137,8 +137,8 @@ class LiveJail:
             counters.throttled_seconds,
             counters.throttled_periods,
             counters.oom_kills,
-            len(cell.processes() if members is None else members),
-            cell.limits,
+            len(jail.processes() if members is None else members),
+            jail.limits,
         )
 
     def record(self, outcome: Outcome) -> None:
@@ -150,7 +150,7 @@ class LiveJail:
 
     def note_counters(self) -> None:
         with self._lock:
-            counters, limits = self.cell.counters(), self.cell.limits
+            counters, limits = self.jail.counters(), self.jail.limits
             if (periods := counters.throttled_periods - self._noted_periods) >= 2:
                 self._noted_periods = counters.throttled_periods
                 message = f"throttled: held back in {periods} periods"

@@ -1,7 +1,7 @@
 /*
  * One small static program with three parts, each doing only what its owner's steps say:
  *
- *   keeper    serves requests on descriptor 0, clones an init for each jail, and cleans up after it
+ *   helper    serves requests on descriptor 0, clones an init for each jail, and cleans up after it
  *   init      PID 1 of a jail: serves requests, reaps orphans and forwards signals
  *   launcher  given a script, runs the command that the script holds
  *
@@ -172,7 +172,7 @@ static _Noreturn void be_init(struct request *jail)
     }
 }
 
-/* The keeper. A jail's request has three parts: build it, stop it, and remove it. */
+/* The helper. A jail's request has three parts: build it, stop it, and remove it. */
 
 enum { REQUEST = 1, OWNER_DIED, RELEASED = 0, ENDED = 1 };
 static struct request *jails;
@@ -226,7 +226,7 @@ static void advance(struct request *jail, int event)
     }
 }
 
-static _Noreturn void be_keeper(void)
+static _Noreturn void be_helper(void)
 {
     uint64_t all = -1;
     struct request *will = NULL, *request;
@@ -292,7 +292,7 @@ __attribute__((used)) static void begin(long *stack)
 {
     if (stack[0] > 1)
         be_launcher(stack[0], (char **)stack + 1);
-    be_keeper();
+    be_helper();
 }
 
 #if defined(__x86_64__)

@@ -29,7 +29,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
-) -> Generator[None, None, None]:
+) -> Generator[None]:
     from pytest_jail.plugin import activation
     from pytest_jail.plugin.config import options
     from pytest_jail.plugin.files.open_files import shared_files
@@ -82,7 +82,7 @@ def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool 
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_collection_finish(session: pytest.Session) -> Generator[None, None, None]:
+def pytest_collection_finish(session: pytest.Session) -> Generator[None]:
     from pytest_jail.plugin import activation
 
     activation.after_collection(session, any(map(_is_marked, session.items)))

@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from pytest_jail.library import Jail
 
 
-def jail_for(request: pytest.FixtureRequest) -> "Iterator[Jail]":
+def jail_for(request: pytest.FixtureRequest) -> Iterator[Jail]:
     """A Jail with the run's settings, under those of an indirect parameter."""
     from pytest_jail.library.jail import Jail
     from pytest_jail.sandbox import host
+    from pytest_jail.sandbox.mounts.view import private_paths
     from pytest_jail.sandbox.spec import Spec
-    from pytest_jail.sandbox.view import private_paths
 
     config = request.config
     if host.in_jail():

@@ -7,13 +7,13 @@ from typing import Any
 import pytest
 
 from pytest_jail.errors import SettingError
-from pytest_jail.grading.fresh_jails import FreshJails
+from pytest_jail.grading.running.fresh_jails import FreshJails
 from pytest_jail.plugin.config import options, selection
 from pytest_jail.plugin.report import record
 from pytest_jail.remote.connection import Connection
 from pytest_jail.remote.errors import traceback_in_jail
-from pytest_jail.remote.files import Files, Unreadable, arrange, has_module, is_script, read_files
 from pytest_jail.remote.loading import check_name, untrusted_spec
+from pytest_jail.remote.submission_files import Files, Unreadable, arrange, has_module, is_script, read_files
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import Settings
 from pytest_jail.verdicts import Outcome
@@ -65,8 +65,8 @@ class UntrustedModules(FreshJails):
     def connect(self) -> Connection:
         connection = super().connect()
         if item := self._item:
-            cell = connection.cell
-            item.ihook.pytest_jail_started(nodeid=item.nodeid, item=item, limits=cell.limits, pid=cell.pid)
+            jail = connection.jail
+            item.ihook.pytest_jail_started(nodeid=item.nodeid, item=item, limits=jail.limits, pid=jail.pid)
         return connection
 
     def pytest_exception_interact(self, call: pytest.CallInfo[None], report: Any) -> None:
@@ -77,7 +77,7 @@ class UntrustedModules(FreshJails):
 
     def judged(self, node: Any, report: Any, outcome: Outcome) -> None:
         connection = self.remote.connection
-        record.attach(self._config, report, outcome, connection.cell if connection else None)
+        record.attach(self._config, report, outcome, connection.jail if connection else None)
         if isinstance(node, pytest.Item):
             node.ihook.pytest_jail_finished(nodeid=node.nodeid, item=node, outcome=outcome)
 

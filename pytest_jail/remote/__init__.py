@@ -11,12 +11,8 @@ Each message is answered by exactly one, so the two sides take turns. Whatever t
 hostile: the code there can rewrite the server.
 """
 
-from typing import TypeVar
 
-_T = TypeVar("_T")
-
-
-def require_plain(value: _T) -> _T:
+def require_plain[T](value: T) -> T:
     """A module's answer as plain data, with subclasses of plain types replaced by those types.
 
     A generator, ``map`` or ``re.Match`` in it can be iterated or tested for truth, and equals nothing.
@@ -24,5 +20,5 @@ def require_plain(value: _T) -> _T:
     """
     from pytest_jail.remote.proxies.mute import as_plain
 
-    plain: _T = as_plain(value)
+    plain: T = as_plain(value)
     return plain

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import islice
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_jail.remote.callers import UNPATCHED
-from pytest_jail.remote.proxies.mute import muted
 
 __builtins__ = UNPATCHED
 __tracebackhide__ = True
@@ -23,12 +22,19 @@ INDIRECT = -1
 Arrival = tuple[int, Any]
 
 
+class Strays(NamedTuple):
+    """The objects in a result that stand where the reference's had plain data."""
+
+    #: How deep each lies, by its identity.
+    depths: dict[int, int]
+    #: The reference had objects further down, so these may be containers of such.
+    hold_objects: bool
+
+
 @lru_cache(maxsize=4096)
-def _position(code: CodeType, offset: int, line: int) -> object:
+def _position(code: CodeType, offset: int) -> object:
     """An instruction's place in the source. Its offset would do, but that shifts as code warms up."""
-    if sys.version_info >= (3, 11):
-        return next(islice(code.co_positions(), offset // 2, None))
-    return line, offset
+    return next(islice(code.co_positions(), offset // 2, None))
 
 
 class Conduct:
@@ -58,7 +64,7 @@ class Conduct:
             frame = frame.f_back
         if frame is None:
             return None
-        return self.test, frame.f_code.co_filename, _position(frame.f_code, frame.f_lasti, frame.f_lineno)
+        return self.test, frame.f_code.co_filename, _position(frame.f_code, frame.f_lasti)
 
     def permits(self, act: str) -> bool:
         """Whether the reference did this here too, such as mixing an object with a plain value."""
@@ -67,17 +73,17 @@ class Conduct:
             self._acts.add(key)
         return key in self._acts
 
-    def check(self, request: Sequence[Any], answer: str, result: Any, arrivals: list[Arrival]) -> Any:
-        """The result of one message. An object in it is mute wherever the reference's had plain data."""
+    def find_strays(self, request: Sequence[Any], answer: str, arrivals: list[Arrival]) -> Strays | None:
+        """Compare the objects in one message with the reference's, or learn from them."""
         verb = request[0]
         if not (arrivals or self.learning) or verb in _UNCHECKED or (place := self.place()) is None:
-            return result
+            return None
         key = place, verb, request[1] if verb == "special" else None, answer
         if self.learning:
             self._depths.setdefault(key, set()).update(depth for depth, _ in arrivals)
             if any(depth == INDIRECT for depth, _ in arrivals):
                 self._indirect.add(self.test)
-            return result
+            return None
         allowed, strays = self._depths.get(key), {}
         for depth, value in arrivals:
             if depth == INDIRECT:
@@ -87,9 +93,7 @@ class Conduct:
                 continue
             if expected or getattr(value, _mark(value), None) is None:
                 setattr(value, _mark(value), expected)
-        if not strays:
-            return result
-        return muted(result, strays, has_objects=max(allowed or [INDIRECT]) > min(strays.values()))
+        return Strays(strays, max(allowed or [INDIRECT]) > min(strays.values())) if strays else None
 
     def refuse_stray(self, value: Any) -> None:
         """An object that came in place of plain data, as in a changed argument, gets no questions."""

@@ -21,11 +21,11 @@ from typing import NoReturn
 from pytest_jail.errors import JailError
 from pytest_jail.remote.codec.wire import MAX_BYTES
 from pytest_jail.remote.errors import Misbehaved
-from pytest_jail.sandbox.cell import Cell
 from pytest_jail.sandbox.channel import Channel, Garbled
 from pytest_jail.sandbox.environment import minimal_environment
+from pytest_jail.sandbox.forks.zygote import Zygote
+from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.sandbox.watch import Watch
-from pytest_jail.sandbox.zygote import Zygote
 from pytest_jail.text import printable
 from pytest_jail.verdicts import Outcome
 
@@ -48,16 +48,16 @@ def _queued_seconds(path: str) -> float:
     try:
         with FileIO(path) as file:  # not open(), which a test may have patched
             return int(file.read(100).split()[1]) / 1e9
-    except (OSError, ValueError, IndexError):
+    except OSError, ValueError, IndexError:
         return 0.0
 
 
 class Connection:
     def __init__(
-        self, cell: Cell, *, owns_cell: bool = True, entry: str = SERVER, allowance: int | None = None
+        self, jail: OpenJail, *, owns_jail: bool = True, entry: str = SERVER, allowance: int | None = None
     ) -> None:
         """``allowance`` bounds the bytes that the jail may answer with in all."""
-        self.cell = cell
+        self.jail = jail
         #: Drop what is printed, as when calls are repeated.
         self.quiet = False
         #: The seconds that repeated calls have taken. They count against no test.
@@ -72,8 +72,8 @@ class Connection:
         self._watch: Watch | None = None
         self._ended: Outcome | None = None
         with ExitStack() as ours, ExitStack() as theirs:
-            if owns_cell:
-                ours.enter_context(cell)
+            if owns_jail:
+                ours.enter_context(jail)
             self._socket, peer = _socket.socketpair()  # the socket module may be patched to refuse
             ours.callback(self._socket.close)
             theirs.callback(peer.close)
@@ -85,8 +85,8 @@ class Connection:
                 ours.callback(os.close, reader)
                 theirs.callback(os.close, fds[number])
                 self._pipes[reader] = self._sink(stream)
-            self.variables = _ONE_THREAD | minimal_environment(cell)
-            self._process = _zygote(entry, os.getpid()).fork(cell, env=self.variables, cwd="/", fds=fds)
+            self.variables = _ONE_THREAD | minimal_environment(jail)
+            self._process = _zygote(entry, os.getpid()).fork(jail, env=self.variables, cwd="/", fds=fds)
             self._socket.setblocking(False)
             self._channel, self._fd = Channel(self._socket, MAX_BYTES), [self._socket.fileno()]
             self._resources = ours.pop_all()
@@ -106,7 +106,7 @@ class Connection:
     def _watching(self) -> Watch:
         """The watch, with its clock running."""
         if self._watch is None:
-            self._watch, self._is_resting = Watch(self.cell, excused=self._waited_for_a_core), False
+            self._watch, self._is_resting = Watch(self.jail, excused=self._waited_for_a_core), False
             for reader, sink in self._pipes.items():
                 self._watch.capture(reader, sink)
             self._queued = _queued_seconds("/proc/thread-self/schedstat")
@@ -117,7 +117,7 @@ class Connection:
 
     def _waited_for_a_core(self) -> float:
         queued = _queued_seconds("/proc/thread-self/schedstat")
-        queued += _queued_seconds(f"/proc/self/fd/{self.cell.root()}/proc/{self._process.pid}/schedstat")
+        queued += _queued_seconds(f"/proc/self/fd/{self.jail.root()}/proc/{self._process.pid}/schedstat")
         seconds, self._queued = queued - self._queued, queued
         return seconds
 
@@ -142,7 +142,7 @@ class Connection:
     def take_usage(self) -> tuple[float, int]:
         """The jail's CPU time since this was last asked, and its peak memory."""
         try:
-            counters = self.cell.counters()
+            counters = self.jail.counters()
         except OSError:
             return 0.0, 0
         seconds, self._cpu_taken = counters.cpu_seconds - self._cpu_taken, counters.cpu_seconds

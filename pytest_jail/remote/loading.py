@@ -10,12 +10,12 @@ from typing import IO, Any
 
 from pytest_jail.errors import SettingError
 from pytest_jail.remote.connection import Connection
-from pytest_jail.remote.files import Unreadable, arrange, has_module, is_script, read_files
-from pytest_jail.remote.lent.streams import Input
+from pytest_jail.remote.lent.standard_input import Input
 from pytest_jail.remote.session import FOLDER, Session
-from pytest_jail.sandbox.cell import Cell
+from pytest_jail.remote.submission_files import Unreadable, arrange, has_module, is_script, read_files
+from pytest_jail.sandbox.mounts.view import private_paths
+from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.sandbox.spec import Spec
-from pytest_jail.sandbox.view import private_paths
 from pytest_jail.settings import UNTRUSTED
 
 
@@ -67,13 +67,13 @@ class Loaded:
 
 
 def load(
-    cell: Cell,
+    jail: OpenJail,
     name: str,
     source: str | bytes | None = None,
     path: str | os.PathLike[str] | None = None,
     stdin: str | bytes | IO[Any] | None = None,
 ) -> Loaded:
-    """Import a module in ``cell``, from its source or from a file, folder or zip archive."""
+    """Import a module in ``jail``, from its source or from a file, folder or zip archive."""
     check_name(name)
     if path is None and isinstance(source, str | bytes):
         files = {f"{name}.py": source.encode(errors="surrogatepass") if isinstance(source, str) else source}
@@ -88,7 +88,7 @@ def load(
             raise ModuleNotFoundError(f"there is no {name}.py or {name}/ in {os.fspath(path)}", name=name)
     else:
         raise SettingError("load() needs either source=, as text or bytes, or path=")
-    session = Session((name,), files, lambda: Connection(cell, owns_cell=False), folder=f"{FOLDER}-{name}")
+    session = Session((name,), files, lambda: Connection(jail, owns_jail=False), folder=f"{FOLDER}-{name}")
     try:
         if isinstance(stdin, str | bytes):
             session.request("descriptor", stdin.encode() if isinstance(stdin, str) else stdin)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePath, PurePosixPath
 from sys import getrefcount
 from types import BuiltinFunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pytest_jail.remote.callers import is_mock
 from pytest_jail.remote.codec import wire
@@ -19,15 +19,13 @@ from pytest_jail.remote.codec.plain import CODES, KINDS, base_code
 from pytest_jail.remote.conduct import INDIRECT, Arrival
 from pytest_jail.remote.errors import CannotCross, TracebackInJail
 from pytest_jail.remote.lent import instances, mocks
-from pytest_jail.remote.lent.streams import Input
+from pytest_jail.remote.lent.standard_input import Input
+from pytest_jail.remote.peer import Peer
 from pytest_jail.remote.proxies.mirrors import Description, is_standard, make_mirror, standard_exception
 from pytest_jail.remote.proxies.modules import RemoteModule
 from pytest_jail.remote.proxies.mute import Mute
 from pytest_jail.remote.proxies.objects import Mirror, Proxy, is_remote
 from pytest_jail.text import printable
-
-if TYPE_CHECKING:
-    from pytest_jail.remote.session import Session
 
 MAX_CLASSES = 10_000
 #: Functions of these modules are the same inside, where they run faster and can reach nothing of ours.
@@ -45,7 +43,7 @@ class Saved(NamedTuple):
 
 
 class OutsideCodec(Codec):
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Peer) -> None:
         super().__init__(inside=False)
         self._session = session
         #: Proxies, mirrors and real exception classes, by handle.
@@ -354,7 +352,7 @@ def _instantiate(cls: type[BaseException], arguments: tuple[Any, ...]) -> BaseEx
     try:
         error: BaseException = builtin.__new__(cls, *arguments)
         builtin.__init__(error, *arguments)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         error = builtin.__new__(cls)
         error.args = arguments
     return error

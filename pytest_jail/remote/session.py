@@ -9,10 +9,11 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext, suppress
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn
 
 from pytest_jail.errors import JailError, Killed
-from pytest_jail.remote.callers import UNPATCHED, is_callers
+from pytest_jail.remote import answers
+from pytest_jail.remote.callers import UNPATCHED
 from pytest_jail.remote.codec import wire
 from pytest_jail.remote.codec.plain import CODES
 from pytest_jail.remote.conduct import Conduct
@@ -22,9 +23,11 @@ from pytest_jail.remote.in_step import confinement, patches
 from pytest_jail.remote.in_step.measures import Measures
 from pytest_jail.remote.in_step.surroundings import Surroundings
 from pytest_jail.remote.lent import questions
-from pytest_jail.remote.lent.streams import Input
+from pytest_jail.remote.lent.standard_input import Input
 from pytest_jail.remote.outside_codec import OutsideCodec, Saved
+from pytest_jail.remote.peer import Observer, Synchronizer
 from pytest_jail.remote.proxies.modules import RemoteModule
+from pytest_jail.remote.proxies.mute import muted
 from pytest_jail.remote.proxies.objects import is_remote
 from pytest_jail.remote.source.copy import SourceCopy
 from pytest_jail.remote.source.doctests import Doctests
@@ -41,34 +44,19 @@ _MOST_COMPILED = 16 << 20
 _OWN_FRAMES = 400
 _ANSWERS = ("return", "raise", "refuse")
 #: The requests that run the module's own code.
-_ESCORTED = frozenset({"call", "special", "getattr", "setattr", "import", "take", "example", "await", "exit"})
+_SYNCHRONIZED = frozenset(
+    {"call", "special", "getattr", "setattr", "import", "take", "example", "await", "exit"}
+)
 #: These hand the module a value whatever their arguments are.
 _DISCLOSING = frozenset({"setattr", "set_random", "take_files", "patch", "variables", "descriptor", "freeze"})
 _get_limit, _set_limit = sys.getrecursionlimit, sys.setrecursionlimit
-
-
-class Escort(Protocol):
-    """Keeps something of the caller's process in step with the jail, around each outermost request."""
-
-    def before(self, session: "Session", values: tuple[object, ...]) -> None: ...
-    def after(self, session: "Session") -> None: ...
-    def save(self) -> object: ...
-    def restore(self, saved: Any) -> None: ...
-
-
-class Observer(Protocol):
-    def used(self) -> None:
-        """The caller has asked something of the module, or read its source."""
-
-    def told(self) -> None:
-        """The module is about to be handed a value."""
 
 
 class Commit(NamedTuple):
     log: tuple[tuple[bytes, str], ...]
     imported: frozenset[str]
     codec: Saved
-    escorts: tuple[object, ...]
+    synchronizers: tuple[object, ...]
 
 
 class Session:
@@ -94,7 +82,7 @@ class Session:
         #: Where our rules, and not the module, decided something. They may explain a failure.
         self.rulings = Reasons()
         self.is_for_tests = for_tests
-        self.exit_class = SystemExit if for_tests else Exited
+        self.exit_class: type[BaseException] = SystemExit if for_tests else Exited
         #: A test or its fixtures are running, and whether anybody would catch a SystemExit.
         self.in_test, self.may_exit = False, not for_tests
         self.observer: Observer | None = None
@@ -121,16 +109,16 @@ class Session:
         self.doctests = Doctests(self)
         self.surroundings = Surroundings(self, files)
         self._measures = Measures(self)
-        self._escorts: list[Escort] = [self.surroundings, self._measures]
+        self._synchronizers: list[Synchronizer] = [self.surroundings, self._measures]
         self._committed = self._state()
 
-    def add_escort(self, escort: Escort) -> None:
-        self._escorts.append(escort)
+    def add_synchronizer(self, synchronizer: Synchronizer) -> None:
+        self._synchronizers.append(synchronizer)
         self._committed = self._state()
 
     def _state(self) -> Commit:
-        escorts = tuple(it.save() for it in self._escorts)
-        return Commit(tuple(self._log or ()), self._imported_here, self.codec.save(), escorts)
+        synchronizers = tuple(it.save() for it in self._synchronizers)
+        return Commit(tuple(self._log or ()), self._imported_here, self.codec.save(), synchronizers)
 
     def module(self, name: str) -> RemoteModule:
         if name.partition(".")[0] not in self.names:
@@ -183,11 +171,11 @@ class Session:
         """End the jail, and go back to the last commit."""
         with self._lock, patches.lifted() if self.connection or self.changed else nullcontext():
             if self._log is not None and self.changed:
-                log, self._imported_here, saved, escorts = self._committed
+                log, self._imported_here, saved, synchronizers = self._committed
                 self._log, self.failure = [*log], None
                 self.codec.restore(saved)
-                for escort, state in zip(self._escorts, escorts, strict=True):
-                    escort.restore(state)
+                for synchronizer, state in zip(self._synchronizers, synchronizers, strict=True):
+                    synchronizer.restore(state)
             if self.connection is not None:
                 self._measures.count()
                 self.connection.close()
@@ -242,14 +230,14 @@ class Session:
             self.connected()
         if len(self._imported) > len(self._imported_here):
             self._import_again(values[0] if verb == "import" else None)
-        escorts = self._escorts if verb in _ESCORTED else ()
-        for escort in escorts:
-            escort.before(self, values)
+        synchronizers = self._synchronizers if verb in _SYNCHRONIZED else ()
+        for synchronizer in synchronizers:
+            synchronizer.before(self, values)
         try:
             result = self.exchange(verb, *values)
         finally:
-            for escort in () if self.failure else escorts:
-                escort.after(self)
+            for synchronizer in () if self.failure else synchronizers:
+                synchronizer.after(self)
         if verb == "import":
             self._imported[values[0]] = None
             self._imported_here |= {values[0]}
@@ -264,12 +252,12 @@ class Session:
                     self.exchange("import", name)
             except (Killed, JailError) as error:
                 self.fail(error)
-            except (Exception, SystemExit):
+            except Exception, SystemExit:
                 if self.failure is not None:
                     raise
 
     def exchange(self, verb: str, *values: Any, is_trial: bool = False) -> Any:
-        """A request with no escorts, made while the patches are lifted. A trial may fail to cross."""
+        """A request with no synchronizers, made while the patches are lifted. A trial may fail to cross."""
         if self.failure is not None:
             raise type(self.failure)(*self.failure.args)
         if self.codec.busy:
@@ -331,8 +319,8 @@ class Session:
                 result = values[0]
                 if verb not in _ANSWERS and verb not in questions.QUESTIONS:
                     raise ValueError("an unknown verb")
-                if self.conduct is not None:
-                    result = self.conduct.check(request, verb, result, self.codec.arrivals)
+                if self.conduct and (strays := self.conduct.find_strays(request, verb, self.codec.arrivals)):
+                    result = muted(result, strays.depths, has_objects=strays.hold_objects)
             except CannotCross as error:
                 raise Misbehaved(f"the untrusted module's answer was refused: {error}") from None
             except Exception as error:
@@ -342,7 +330,7 @@ class Session:
             if verb in _ANSWERS:
                 return verb, result
             del reply
-            data = self._answer(verb, values)
+            data = answers.answer(self, verb, values)
 
     def _broken_protocol(self, error: Exception) -> Exception:
         if error is self.failure:  # raised by a signal's handler
@@ -362,37 +350,6 @@ class Session:
                 raise self._broken_protocol(error) from None
             data = wire.pack([raises])
         return reply
-
-    def _answer(self, verb: str, values: list[Any]) -> bytes:
-        is_confined = False
-        try:
-            lent, role = self.codec.lent[values[0]]
-            answerer = questions.answerer(verb, lent, role, values[1:])
-            is_call = values[1:3] == ["call", "__call__"] if role == "mock" else True
-            is_confined = values[0] in self.codec.confined or not is_call
-            with self._confining(lent) if is_confined else nullcontext():
-                patches.lower()
-                try:
-                    answer = answerer()
-                finally:
-                    patches.lift()
-            if self.observer is not None:
-                self.observer.told()
-            with self.codec.confining(is_confined):
-                return self.codec.dumps("return", [answer])
-        except BaseException as error:
-            if self.failure is not None:
-                raise self.failure from None
-            if not (isinstance(error, Exception | SystemExit) or is_callers(type(error).__module__)):
-                raise
-            if isinstance(error, CannotCross):
-                self.refusals.add(str(error))
-            with self.codec.confining(is_confined):
-                return self.codec.dumps("raise", [error])
-
-    def _confining(self, fake: object) -> Any:
-        around = self.surroundings
-        return confinement.confined(fake, around.redirects(self), around.variables(), self.refuse)
 
     def connected(self) -> Connection:
         """The jail's connection. A fresh jail is first told all that has been committed."""

@@ -10,7 +10,7 @@ from pytest_jail.sandbox import host
 from pytest_jail.settings import Settings
 
 if TYPE_CHECKING:
-    from pytest_jail.sandbox.cell import Cell
+    from pytest_jail.sandbox.open_jail import OpenJail
 
 #: Of the variables that the caller was started with, these go in. A name may end in ``*``.
 HARMLESS = (
@@ -84,23 +84,23 @@ def withheld(settings: Settings, passed: Collection[str]) -> frozenset[bytes]:
     return frozenset(map(os.fsencode, lacking))
 
 
-def inherited_environment(cell: "Cell", current: Mapping[str, str] = os.environ) -> dict[str, str]:
+def inherited_environment(jail: OpenJail, current: Mapping[str, str] = os.environ) -> dict[str, str]:
     """For tests: the harmless set, ``pass_env``, whatever code in this process has set, and ``env``."""
-    patterns = cell.settings.pass_env
+    patterns = jail.settings.pass_env
     kept = {
         name: value
         for name, value in current.items()
         if (_is_changed(name, value) or _is_let_in(name, patterns))
-        and not _matches(name, cell.settings.withhold)
+        and not _matches(name, jail.settings.withhold)
     }
-    return {"HOME": cell.home, **kept, **dict(cell.settings.env or ())}
+    return {"HOME": jail.home, **kept, **dict(jail.settings.env or ())}
 
 
-def minimal_environment(cell: "Cell") -> dict[str, str]:
+def minimal_environment(jail: OpenJail) -> dict[str, str]:
     """For untrusted code: a fixed few, ``pass_env`` and ``env``."""
-    env = {"PATH": _SYSTEM_PATH, "HOME": cell.home, "LANG": "C.UTF-8"}
-    if patterns := cell.settings.pass_env:
+    env = {"PATH": _SYSTEM_PATH, "HOME": jail.home, "LANG": "C.UTF-8"}
+    if patterns := jail.settings.pass_env:
         passed = (name for name in os.environ if _matches(name, patterns))
-        env |= {name: os.environ[name] for name in passed if not _matches(name, cell.settings.withhold)}
-    env.update(cell.settings.env or ())
+        env |= {name: os.environ[name] for name in passed if not _matches(name, jail.settings.withhold)}
+    env.update(jail.settings.env or ())
     return env

@@ -1,7 +1,7 @@
 """From what was asked for to the limits in force on this host."""
 
 from pytest_jail.sandbox.cgroups.base import Cgroups
-from pytest_jail.sandbox.failures import failure
+from pytest_jail.sandbox.host.failures import failure
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import DEFAULT_OUTPUT, DEFAULT_PIDS
 from pytest_jail.verdicts import Limits

@@ -1,13 +1,13 @@
-"""Everything about a kind of jail that can be worked out once, and the keeper that builds such jails.
+"""Everything about a kind of jail that can be worked out once, and the helper that builds such jails.
 
-    this process ── socket ── keeper          in the plan's user and mount namespace, with the staged mounts
+    this process ── socket ── helper          in the plan's user and mount namespace, with the staged mounts
          │                      │ clone
          ├───────── socket ── init            PID 1 of one jail; outside the jail's cgroup
          │                      │ spawns, or adopts a fork of this process or of a zygote
          └── socket for each ─ payload        in the cgroup, without privileges; its end is reported here
 
 The init sends back a pidfd of itself and a descriptor of the jail's tmpfs. When the init's socket is shut,
-or this process dies, the keeper kills the init and removes the cgroups.
+or this process dies, the helper kills the init and removes the cgroups.
 """
 
 import contextlib
@@ -17,18 +17,20 @@ from collections import deque
 from typing import NamedTuple
 
 from pytest_jail.errors import JailError
-from pytest_jail.native import channel, linux
+from pytest_jail.native import linux, requests
 from pytest_jail.native.steps import ANYTHING, Program, Register, Step, call, received
-from pytest_jail.sandbox import host, mounts, network, privileges
+from pytest_jail.sandbox import host, network
 from pytest_jail.sandbox.cgroups.base import Cgroups, Write
-from pytest_jail.sandbox.entry import Entry
-from pytest_jail.sandbox.helper import Keeper, write_steps
 from pytest_jail.sandbox.host import Identity
 from pytest_jail.sandbox.limits import default_memory
-from pytest_jail.sandbox.seccomp import profile_text
+from pytest_jail.sandbox.mounts import mounting
+from pytest_jail.sandbox.mounts.tree import Kind, Node
+from pytest_jail.sandbox.mounts.view import View
+from pytest_jail.sandbox.processes import privileges
+from pytest_jail.sandbox.processes.entry import Entry
+from pytest_jail.sandbox.processes.helper import Helper, write_steps
+from pytest_jail.sandbox.processes.seccomp import profile_text
 from pytest_jail.sandbox.spec import Spec
-from pytest_jail.sandbox.tree import Kind, Node
-from pytest_jail.sandbox.view import View
 from pytest_jail.settings import DEFAULT_PIDS, Settings
 from pytest_jail.verdicts import Limits
 
@@ -36,15 +38,15 @@ from pytest_jail.verdicts import Limits
 NAME = "jail-" + os.urandom(4).hex()
 _MOST_AHEAD = 2
 _PAGE = os.sysconf("SC_PAGE_SIZE")
-#: Where the keeper, and each init until its jail is built, holds the run's cgroups.
+#: Where the helper, and each init until its jail is built, holds the run's cgroups.
 _FIRST_CGROUP_FD = 40
 
 
 class Order(NamedTuple):
-    """A jail that the keeper was asked for."""
+    """A jail that the helper was asked for."""
 
     name: str
-    socket: channel.Socket
+    socket: requests.Socket
     limits: Limits
     steps: tuple[Step, ...]
 
@@ -87,7 +89,7 @@ class Plan:
             fallbacks.append(privileges.bounded("NPROC", DEFAULT_PIDS))
 
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as borrowed:
-            self.keeper = undo.enter_context(Keeper())
+            self.helper = undo.enter_context(Helper())
             fds = list(self._cgroup_fds)
 
             def id_map(node: Node) -> Register:
@@ -95,9 +97,9 @@ class Plan:
                 borrowed.callback(os.close, fds[-1])
                 return received(len(fds) - 1)
 
-            self._mounts = mounts.Mounts(view.tree, identity, self._own_network, id_map)
+            self._mounts = mounting.Mounts(view.tree, identity, self._own_network, id_map)
             self.overlays = self._mounts.overlays
-            self.keeper.run(Program(self._keeper_steps(identity, user.uid, user.gid)), fds)
+            self.helper.run(Program(self._helper_steps(identity, user.uid, user.gid)), fds)
             cgroup_mounts = [
                 step
                 for node in nodes
@@ -109,8 +111,8 @@ class Plan:
             )
             undo.pop_all()
 
-    def _keeper_steps(self, identity: Identity, uid: int, gid: int) -> list[Step]:
-        steps = [call("prctl", linux.PR_SET_NAME, "jail-keeper"), call("umask", 0)]
+    def _helper_steps(self, identity: Identity, uid: int, gid: int) -> list[Step]:
+        steps = [call("prctl", linux.PR_SET_NAME, "jail-helper"), call("umask", 0)]
         steps += [
             call("dup3", received(it), _FIRST_CGROUP_FD + it, os.O_CLOEXEC)
             for it in range(len(self._cgroup_fds))
@@ -124,7 +126,7 @@ class Plan:
             }
             for file, value in maps.items():
                 steps += write_steps(linux.AT_FDCWD, f"/proc/self/{file}", value, "create a user namespace")
-        # A network namespace of its own gives the keeper a sysfs that shows none of the host's interfaces.
+        # A network namespace of its own gives the helper a sysfs that shows none of the host's interfaces.
         flags = linux.CLONE_NEWNS | (linux.CLONE_NEWNET if self._own_network else 0)
         return [*steps, call("unshare", flags, to="create namespaces"), *self._mounts.shared]
 
@@ -153,9 +155,9 @@ class Plan:
             self._requests[limits] = self._encode(limits)
         request, steps = self._requests[limits]
         name = "jail-" + os.urandom(4).hex()
-        ours, theirs = channel.socket_pair()
+        ours, theirs = requests.socket_pair()
         try:
-            self.keeper.send(request.replace(NAME.encode(), name.encode()), [theirs.fileno()])
+            self.helper.send(request.replace(NAME.encode(), name.encode()), [theirs.fileno()])
         except BaseException:
             ours.close()
             raise
@@ -173,14 +175,16 @@ class Plan:
         options = ",".join(f"{name}={value}" for name, value in self.disk_options(limits).items())
         flags = linux.MS_NOSUID | linux.MS_NODEV
         build.append(
-            call("mount", "tmpfs", mounts.OWN, "tmpfs", flags, f"mode=755,{options}", to="mount tmpfs")
+            call("mount", "tmpfs", mounting.OWN, "tmpfs", flags, f"mode=755,{options}", to="mount tmpfs")
         )
         build += [*self._mounts.each, *self._sysctl_steps(), *self._mounts.sealing]
         build += self._init_steps
         build.append(call("pidfd_open", 1, 0, give_back=True))
-        build.append(call("openat", linux.AT_FDCWD, mounts.OWN, os.O_RDONLY | os.O_DIRECTORY, give_back=True))
+        build.append(
+            call("openat", linux.AT_FDCWD, mounting.OWN, os.O_RDONLY | os.O_DIRECTORY, give_back=True)
+        )
         build += network.tap_steps() if self.spec.tapped and self._own_network else ()
-        build += mounts.pivot_steps(read_only=bool(self.spec.layout and self.spec.layout.read_only_root))
+        build += mounting.pivot_steps(read_only=bool(self.spec.layout and self.spec.layout.read_only_root))
         # A frozen process does not die, and a throttled one takes its time.
         stop = self._write_steps(self.cgroups.freezer_write(False)) if "freezer" in self.controllers else []
         if self.spec.adjustable or (limits.cpus or 1) < 1:
@@ -189,7 +193,7 @@ class Plan:
         remove = [call("unlinkat", fd, NAME, linux.AT_REMOVEDIR, tolerate=ANYTHING) for fd in directories]
         building = Program(build)
         codes = building.code, Program(stop).code, Program(remove).code
-        return channel.encode(channel.JAIL, *codes, value=linux.CLONE_NEWPID), building.steps
+        return requests.encode(requests.JAIL, *codes, value=linux.CLONE_NEWPID), building.steps
 
     def _write_steps(self, write: Write) -> list[Step]:
         directory = _FIRST_CGROUP_FD + self._cgroup_fds.index(self.cgroups.fds[write.controller])
@@ -219,7 +223,7 @@ class Plan:
                 raise JailError(
                     f"cannot set the sysctl {name}: with network='host' it would change the machine"
                 )
-            path = mounts.ROOT + self._tree.resolve("/proc/sys") + "/" + name.replace(".", "/")
+            path = mounting.ROOT + self._tree.resolve("/proc/sys") + "/" + name.replace(".", "/")
             if name == "kernel.domainname":  # the file is writable only for the machine's root
                 steps.append(
                     call("setdomainname", value, len(os.fsencode(value)), to=f"set the sysctl {name}")
@@ -236,7 +240,7 @@ class Plan:
     def close(self) -> None:
         while self._orders:
             self._orders.pop().socket.close()
-        self.keeper.close()
+        self.helper.close()
 
 
 def _may_change(node: Node) -> bool:
@@ -267,7 +271,7 @@ def _swap_owners(node: Node) -> int:
     """A user namespace that exchanges the ids of a directory's owner with those that are to adopt it."""
     assert node.source and node.adopted_by
     status = os.stat(node.source)
-    with Keeper() as holder:
+    with Helper() as holder:
         holder.run(Program([call("unshare", linux.CLONE_NEWUSER, tolerate=ANYTHING)]))
         for file, ids in zip(
             ("uid_map", "gid_map"),

@@ -10,7 +10,7 @@ import select
 import stat
 from collections.abc import Callable, Sequence
 
-from pytest_jail.sandbox.process import Process
+from pytest_jail.sandbox.processes.process import Process
 from pytest_jail.sandbox.watch import Watch
 
 CHUNK = 1 << 16

@@ -14,13 +14,14 @@ if sys.platform != "linux":
         f"jails need Linux, and this is {sys.platform}. Fix: use a Linux virtual machine, such as Lima's."
     )
 
-from pytest_jail.sandbox import cleanup, host
-from pytest_jail.sandbox.cell import Cell
+from pytest_jail.sandbox import host
 from pytest_jail.sandbox.cgroups.acquire import acquire
 from pytest_jail.sandbox.cgroups.base import Cgroups
-from pytest_jail.sandbox.estate import Estate
-from pytest_jail.sandbox.failures import failure
+from pytest_jail.sandbox.host import cleanup
+from pytest_jail.sandbox.host.failures import failure
+from pytest_jail.sandbox.host.owned_directories import OwnedDirectories
 from pytest_jail.sandbox.limits import limits_for
+from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.sandbox.plan import Plan
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.verdicts import Limits
@@ -42,7 +43,7 @@ class _Runtime:
         self.pid = os.getpid()
         self.lock = _thread.RLock()
         self.cgroups: dict[str | None, Cgroups] = {}
-        self.cgroup_estate, self.scratch_estate = Estate(), Estate()
+        self.own_cgroups, self.own_scratch = OwnedDirectories(), OwnedDirectories()
         self.scratch: dict[bool, str] = {}
         #: The least recently used comes first.
         self.plans: dict[Spec, Plan] = {}
@@ -59,7 +60,7 @@ class _Runtime:
                     "cannot start a jail inside a jail. Fix: start it from a test that is not jailed."
                 )
             host.identity()
-            self.cgroups[chosen] = acquire(chosen, self.cgroup_estate)
+            self.cgroups[chosen] = acquire(chosen, self.own_cgroups)
         return self.cgroups[chosen]
 
     def plan_for(self, spec: Spec) -> tuple[Plan, Limits]:
@@ -111,7 +112,7 @@ class _Runtime:
             self.closers.pop()()
         self.cgroups.clear()
         self.resolved.clear()
-        self.cgroup_estate.close()
+        self.own_cgroups.close()
 
     def close(self) -> None:
         if os.getpid() != self.pid:
@@ -124,7 +125,7 @@ class _Runtime:
                 self._give_back()
             finally:
                 self.scratch.clear()
-                self.scratch_estate.close()
+                self.own_scratch.close()
 
 
 _runtime = _Runtime()
@@ -138,7 +139,7 @@ def _current() -> _Runtime:
     return _runtime
 
 
-def open_cell(spec: Spec) -> Cell:
+def open_jail(spec: Spec) -> OpenJail:
     """A jail that nothing has used. Raises HostError if this host cannot give what the spec asks for."""
     runtime = _current()
     with runtime.lock:
@@ -146,13 +147,13 @@ def open_cell(spec: Spec) -> Cell:
             plan, limits = runtime.plan_for(spec)
             try:
                 order = plan.take(limits)
-            except JailError:  # its keeper is dead, so the next call needs a new one
+            except JailError:  # its helper is dead, so the next call needs a new one
                 runtime.retire(plan)
                 raise
         except OSError as error:
             raise failure("prepare a jail", str(error.filename or ""), error.errno or 0) from error
         plan.live += 1
-    return Cell(spec, limits, plan, order, runtime.release)
+    return OpenJail(spec, limits, plan, order, runtime.release)
 
 
 def describe_host(cgroup: str | None = None) -> Host:
@@ -176,8 +177,8 @@ def scratch_directory(*, in_memory: bool = False) -> str:
         if in_memory not in runtime.scratch:
             parents = [cleanup.scratch_parent(in_memory=in_memory)]
             cleanup.remove_stale_in(parents)
-            [path] = runtime.scratch_estate.declare(parents)
-            runtime.scratch_estate.claim(path, 0o700)
+            [path] = runtime.own_scratch.declare(parents)
+            runtime.own_scratch.claim(path, 0o700)
             runtime.scratch[in_memory] = path
         return runtime.scratch[in_memory]
 

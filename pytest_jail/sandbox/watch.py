@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from pytest_jail.deadline import Deadline, monotonic
 from pytest_jail.errors import JailError
-from pytest_jail.sandbox.cell import Cell
 from pytest_jail.sandbox.cgroups.base import Counters
-from pytest_jail.sandbox.process import Process
+from pytest_jail.sandbox.open_jail import OpenJail
+from pytest_jail.sandbox.processes.process import Process
 from pytest_jail.text import format_size
 from pytest_jail.verdicts import Outcome, Usage, Verdict
 
@@ -19,11 +19,11 @@ _CORES = os.cpu_count() or 1
 
 
 class Watch:
-    """Times one piece of work in a jail. Several may share a cell, each used by one thread."""
+    """Times one piece of work in a jail. Several may share a jail, each used by one thread."""
 
     def __init__(
         self,
-        cell: Cell,
+        jail: OpenJail,
         stop: Callable[[], None] | None = None,
         *,
         first: bool = False,
@@ -34,15 +34,15 @@ class Watch:
         ``first`` counts what the jail has used so far as part of this work. ``excused`` gives the seconds
         since it was last asked that are not to count against the timeout.
         """
-        self.cell = cell
+        self.jail = jail
         #: The limit that ended the work, if one has.
         self.fired: Verdict | None = None
-        self._stop = stop or cell.kill
+        self._stop = stop or jail.kill
         self._sinks: dict[int, Callable[[bytes], object]] = {}
         self._output = 0
         self._disk_was_full = False
         self._broken = ""
-        self._before, self._peak_is_own = cell.begin_measuring(self, first=first)
+        self._before, self._peak_is_own = jail.begin_measuring(self, first=first)
         self._sampled_memory = 0
         self._waiter = select.poll()
         self._interest: object = None
@@ -60,7 +60,7 @@ class Watch:
 
     def count(self, size: int) -> int:
         """Count bytes as output, and return how many of them are within the limit."""
-        room = max((self.cell.limits.output_bytes or size + self._output) - self._output, 0)
+        room = max((self.jail.limits.output_bytes or size + self._output) - self._output, 0)
         self._output += size
         if size > room:
             self._fire(Verdict.OUTPUT)
@@ -136,7 +136,7 @@ class Watch:
         """Fire any limit that is due, and return when to look again."""
         if now >= self._next_sample and not self.fired:
             self.sample()
-        self.deadline.seconds = self.cell.limits.timeout_seconds
+        self.deadline.seconds = self.jail.limits.timeout_seconds
         if self._excused and self.deadline.has_passed():
             self.deadline.excuse(self._excused())
         left = self.deadline.left()
@@ -153,18 +153,18 @@ class Watch:
         self._next_sample = monotonic() + self._sample_interval(used)
         if counters.oom_kills > self._before.oom_kills:
             self._fire(Verdict.OOM)
-        elif used >= (self.cell.limits.cpu_seconds or float("inf")):
+        elif used >= (self.jail.limits.cpu_seconds or float("inf")):
             self._fire(Verdict.CPU_TIME)
 
     def _sample_interval(self, used: float) -> float:
-        limit = self.cell.limits.cpu_seconds
+        limit = self.jail.limits.cpu_seconds
         return _TICK_SECONDS if limit is None else min(max((limit - used) / _CORES, 0.005), _TICK_SECONDS)
 
     def _counters(self) -> Counters:
-        cell = self.cell
+        jail = self.jail
         try:
-            counters = cell.recent_counters()
-            self._disk_was_full |= cell.limits.disk_bytes is not None and cell.is_disk_full()
+            counters = jail.recent_counters()
+            self._disk_was_full |= jail.limits.disk_bytes is not None and jail.is_disk_full()
         except OSError as error:
             self._broken = f"cannot read the jail's counters: {error}"
             self._fire(Verdict.BROKEN)
@@ -194,19 +194,19 @@ class Watch:
         wall = monotonic() - self._started
         leaked: tuple[str, ...] = ()
         if last and not self.fired:
-            leaked = self.cell.processes(but=process)
-            self._end(self.cell.dismiss if completed and not leaked else self.cell.kill)
+            leaked = self.jail.processes(but=process)
+            self._end(self.jail.dismiss if completed and not leaked else self.jail.kill)
         if process and process.returncode is None and (last or not completed):
             process.poll()
         self.drain()
-        self._disk_was_full |= no_space and self.cell.limits.disk_bytes is not None
+        self._disk_was_full |= no_space and self.jail.limits.disk_bytes is not None
         now, before = self._counters(), self._before
-        self.cell.end_measuring(self)
+        self.jail.end_measuring(self)
         peak = now.peak_memory_bytes
         if not self._peak_is_own and peak <= before.peak_memory_bytes:
             peak = max(before.memory_bytes, self._sampled_memory)
         cpu = now.cpu_seconds - before.cpu_seconds
-        if self.cell.is_estimated and process:
+        if self.jail.is_estimated and process:
             peak, cpu = (
                 max(peak, process.peak_memory_bytes),
                 max(cpu, process.cpu_seconds - before.cpu_seconds),
@@ -219,12 +219,12 @@ class Watch:
             max(now.throttled_periods - before.throttled_periods, 0),
         )
         verdict, message = self._judge(now, usage, None if completed else process, completed)
-        return Outcome(verdict, message, self.cell.limits, usage, leaked)
+        return Outcome(verdict, message, self.jail.limits, usage, leaked)
 
     def _judge(
         self, now: Counters, usage: Usage, ended: Process | None, completed: bool
     ) -> tuple[Verdict, str]:
-        limits = self.cell.limits
+        limits = self.jail.limits
         if now.oom_kills > self._before.oom_kills:
             peak = format_size(min(usage.peak_memory_bytes, limits.memory_bytes or usage.peak_memory_bytes))
             if not now.at_memory_limit:
@@ -252,7 +252,7 @@ class Watch:
         if not completed:
             return Verdict.CRASHED, f"crashed: {_ending(ended)}" + (f" ({cause[1]})" if cause else "")
         throttled = usage.throttled_periods >= 2 and usage.throttled_seconds >= 0.05 * usage.wall_seconds
-        if throttled and (not cause or self.cell.settings.on_throttle == "fail"):
+        if throttled and (not cause or self.jail.settings.on_throttle == "fail"):
             held = f"held back {usage.throttled_seconds:.2f} s in {usage.throttled_periods} periods"
             return Verdict.THROTTLED, f"throttled: limit {limits.cpus:g} cpus, {held}"
         return cause or (Verdict.OK, "")

@@ -10,7 +10,7 @@ from support.command import RUN, run
 from support.host import program, require
 
 from pytest_jail import SettingError
-from pytest_jail.sandbox.bundle import read_bundle
+from pytest_jail.sandbox.oci.bundle import read_bundle
 
 OBSERVE = """
     echo pid $$; id; hostname; pwd; umask; env | sort; ulimit -Sn; ulimit -Hn

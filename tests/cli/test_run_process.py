@@ -17,8 +17,8 @@ one_caller = pytest.mark.parametrize("caller", ["root" if os.geteuid() == 0 else
 
 
 def commands_below(runner):
-    """The runner's children are keepers, theirs are inits, and the rest are commands."""
-    helpers = {it for keeper in runner.children() for it in (keeper, *keeper.children())}
+    """The runner's children are helpers, theirs are inits, and the rest are commands."""
+    helpers = {it for helper in runner.children() for it in (helper, *helper.children())}
     return [it for it in runner.children(recursive=True) if it not in helpers]
 
 
@@ -221,6 +221,6 @@ def test_a_plain_run_imports_nothing_heavy(caller, busybox_root):
         f"main(['run', {str(busybox_root)!r}, 'true']); print(*set(sys.modules) - before)"
     )
     imported = set(caller.run([sys.executable, "-c", probe], stdin=subprocess.DEVNULL).stdout.split())
-    assert "pytest_jail.sandbox.cell" in imported
+    assert "pytest_jail.sandbox.open_jail" in imported
     heavy = "argparse cffi dataclasses json logging psutil pytest shutil socket subprocess tarfile tempfile"
     assert imported.isdisjoint(heavy.split())

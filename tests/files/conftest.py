@@ -3,12 +3,12 @@ import os
 from pathlib import Path
 
 import pytest
-from support.cells import sh
 from support.host import program, require
+from support.scripts import sh
 
 from pytest_jail.cli import main
-from pytest_jail.sandbox.images import root_directory
-from pytest_jail.sandbox.runtime import close_idle, open_cell, scratch_directory
+from pytest_jail.sandbox.images.cache import root_directory
+from pytest_jail.sandbox.runtime import close_idle, open_jail, scratch_directory
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import Settings
 
@@ -55,8 +55,8 @@ def project(tmp_path):
 
 
 @pytest.fixture
-def cells(data_root, project):
-    """A function that opens a cell, on a snapshot if it is given one. No descriptor may outlive the test."""
+def jails(data_root, project):
+    """A function that opens a jail, on a snapshot if it is given one. No descriptor may outlive the test."""
     for in_memory in (False, True):  # these hold descriptors until the process ends
         scratch_directory(in_memory=in_memory)
     close_idle()
@@ -68,26 +68,26 @@ def cells(data_root, project):
             stack.callback(id, snapshot)  # keeps it alive
             spec = Spec(Settings(rootfs=str(data_root)), writable=(str(project),), python=False)
             layers = snapshot.layers if snapshot else ()
-            return stack.enter_context(open_cell(spec._replace(layers=layers, **changes)))
+            return stack.enter_context(open_jail(spec._replace(layers=layers, **changes)))
 
         yield open_one
     assert sorted(os.listdir("/proc/self/fd")) == before
 
 
 @pytest.fixture
-def cell(cells):
-    return cells()
+def jail(jails):
+    return jails()
 
 
 @pytest.fixture
-def removable_directories(cells):
-    outcome = sh(cells(), "rm -r /data/tree 2>&1 || true")
+def removable_directories(jails):
+    outcome = sh(jails(), "rm -r /data/tree 2>&1 || true")
     require("Input/output error" not in outcome, "without root, removing a lower directory needs Linux 6.6")
 
 
 @pytest.fixture
-def busy_cell(cell, project, removable_directories):
-    """A cell that has made every ordinary kind of change."""
+def busy_jail(jail, project, removable_directories):
+    """A jail that has made every ordinary kind of change."""
     script = f"""
         cd /data
         echo more >>edited; rm removed; chmod 600 kept
@@ -98,5 +98,5 @@ def busy_cell(cell, project, removable_directories):
         dd if=/dev/urandom of=holes bs=1k seek=900 count=5 2>/dev/null; truncate -s 3000001 holes
         cd {project}; rm notes; echo 'x = 2' >src/module.py
     """
-    sh(cell, script)
-    return cell
+    sh(jail, script)
+    return jail

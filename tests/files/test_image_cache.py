@@ -8,9 +8,10 @@ import pexpect
 import pytest
 from support.tarballs import member, names, tar
 
-from pytest_jail.sandbox.images import ImageError, cache, manifests
+from pytest_jail.errors import ImageError
+from pytest_jail.sandbox.images import cache, manifests
 
-ASK = "import sys; from pytest_jail.sandbox.images import root_directory; print(root_directory(sys.argv[1]))"
+ASK = "import sys, pytest_jail.sandbox.images.cache as it; print(it.root_directory(sys.argv[1]))"
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import tarfile
 import pytest
 from support.tarballs import INDEX, Layout, describe, digest, hardlink, member, names, symlink, tar
 
-from pytest_jail.sandbox.images import ImageError
+from pytest_jail.errors import ImageError
 from pytest_jail.sandbox.images.archive import zstd
 
 

@@ -1,4 +1,4 @@
-"""The tests that open cells run as whoever runs pytest. This runs them once more as an ordinary user."""
+"""The tests that open jails run as whoever runs pytest. This runs them once more as an ordinary user."""
 
 import sys
 from pathlib import Path

@@ -12,9 +12,9 @@ import pytest
 from support import grading
 from support.grading import COURSE, course, for_the_author, grade, results, rows, scores, write
 
-from pytest_jail.grading import formats, page
-from pytest_jail.grading.results import Sheet
-from pytest_jail.remote.files import Unreadable, read_files
+from pytest_jail.grading.formats import page, tables
+from pytest_jail.grading.sheets import Sheet
+from pytest_jail.remote.submission_files import Unreadable, read_files
 
 GOOD = course["REFERENCE"]
 MARKUP = "<script>alert(1)</script>"
@@ -257,7 +257,7 @@ def test_a_failure_of_ours_is_not_a_zero(tmp_path):
 
 def test_a_class_with_nobody_graded_still_has_its_files():
     sheets = {"a": Sheet(trouble="the disk is full")}
-    assert formats.scores(sheets).endswith("a,,,not graded\n")
+    assert tables.scores(sheets).endswith("a,,,not graded\n")
     assert "not graded: the disk is full" in page.render(sheets)
 
 

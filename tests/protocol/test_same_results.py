@@ -153,7 +153,6 @@ def test_ending_the_run(project, ending):
     assert "test_never" not in plain.outcomes()
 
 
-@pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came with pytest 9")
 def test_exit_first_within_subtests(case):
     compare(case("kinds"), "-x", "test_subtests.py", modes=["--jail"])
 

@@ -181,7 +181,6 @@ def test_output_streams_live_and_ctrl_c_tears_fixtures_down(project, caller):
     assert re.findall(r"(\w+) down", rest) == ["narrow", "wide"]
 
 
-@pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came with pytest 9")
 def test_ctrl_c_ends_the_run_even_if_the_jail_has_broken(project):
     conftest = """
         import os, select, signal

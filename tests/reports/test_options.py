@@ -9,8 +9,6 @@ from pytest_jail.plugin.config.options import jails_every_test, jails_workers, r
 from pytest_jail.settings import DEFINITIONS, Settings
 from pytest_jail.values import Mount
 
-native_toml = pytest.mark.skipif(pytest.version_tuple < (9,), reason="native TOML came with pytest 9")
-
 FILES = {
     "clean": (
         "pytest.ini",
@@ -46,7 +44,7 @@ FILES = {
 }
 
 
-@pytest.mark.parametrize("form", [pytest.param(it, marks=[native_toml] * (it == "native")) for it in FILES])
+@pytest.mark.parametrize("form", FILES)
 def test_every_form_of_file_gives_the_same_settings(pytester, monkeypatch, form):
     name, text = FILES[form]
     (pytester.path / name).write_bytes(text.encode())

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.cells import sh
+from support.scripts import sh
 
 from pytest_jail import JailError
 from pytest_jail.sandbox import runtime
-from pytest_jail.sandbox.descriptors import examine
 from pytest_jail.sandbox.environment import inherited_environment
+from pytest_jail.sandbox.processes.descriptors import examine
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.sandbox.watch import Watch
 from pytest_jail.settings import parse_settings
@@ -25,16 +25,16 @@ from pytest_jail.settings import parse_settings
 MOUNTED = os.environ.get("MOUNTED")
 
 
-def jail(writable=(), readable=(), hidden=(), adjustable=False, **settings):
+def new_jail(writable=(), readable=(), hidden=(), adjustable=False, **settings):
     paths = (tuple(map(str, it)) for it in (writable, readable, hidden))
-    return runtime.open_cell(Spec(parse_settings(settings), *paths, adjustable=adjustable))
+    return runtime.open_jail(Spec(parse_settings(settings), *paths, adjustable=adjustable))
 
 
-def forked(cell, function, keep=()):
+def forked(jail, function, keep=()):
     """The repr of what a function returns in the jail, and the outcome."""
     reader, writer = os.pipe()
-    watch = Watch(cell)
-    process = cell.fork(env=inherited_environment(cell), cwd="/", fds={1: writer}, keep=examine(keep))
+    watch = Watch(jail)
+    process = jail.fork(env=inherited_environment(jail), cwd="/", fds={1: writer}, keep=examine(keep))
     if process is None:
         try:
             os.write(1, repr(function()).encode())
@@ -53,9 +53,9 @@ def forked(cell, function, keep=()):
 def test_fresh_namespaces_and_an_init():
     kinds = ("pid", "mnt", "uts", "ipc", "net", "cgroup")
     ours = {os.readlink(f"/proc/self/ns/{kind}") for kind in kinds}
-    with jail() as cell:
+    with new_jail() as jail:
         seen, _ = forked(
-            cell, lambda: (os.getppid(), ours & {os.readlink(f"/proc/self/ns/{it}") for it in kinds})
+            jail, lambda: (os.getppid(), ours & {os.readlink(f"/proc/self/ns/{it}") for it in kinds})
         )
     assert seen == "(1, set())"
 
@@ -66,17 +66,17 @@ def test_a_fork_from_a_process_with_a_library_s_threads():
     matrix = numpy.ones((200, 200))
     for _ in range(2):
         assert (matrix @ matrix)[0, 0] == 200
-        with jail(timeout=120) as cell:
-            assert forked(cell, lambda: int((matrix @ matrix)[0, 0]))[0] == "200"
+        with new_jail(timeout=120) as jail:
+            assert forked(jail, lambda: int((matrix @ matrix)[0, 0]))[0] == "200"
 
 
 def test_names_resolve():
-    with jail() as cell:
+    with new_jail() as jail:
         seen, _ = forked(
-            cell, lambda: [socket.gethostbyname(it) for it in ("localhost", socket.gethostname())]
+            jail, lambda: [socket.gethostbyname(it) for it in ("localhost", socket.gethostname())]
         )
         assert seen == "['127.0.0.1', '127.0.1.1']"
-        assert sh(cell, "hostname; cat /etc/hostname") == f"{cell.hostname}\n" * 2
+        assert sh(jail, "hostname; cat /etc/hostname") == f"{jail.hostname}\n" * 2
 
 
 def test_each_jail_gets_its_own_limits_though_it_was_prepared_ahead():
@@ -88,10 +88,10 @@ def test_each_jail_gets_its_own_limits_though_it_was_prepared_ahead():
         ("32m", None),
         (None, "1m"),
     ):
-        with jail(memory=memory, disk=disk) as cell:
-            fits = sh(cell, "head -c 4000000 /dev/zero 2>&1 >/tmp/x || rm /tmp/x") == ""
+        with new_jail(memory=memory, disk=disk) as jail:
+            fits = sh(jail, "head -c 4000000 /dev/zero 2>&1 >/tmp/x || rm /tmp/x") == ""
             assert fits == (disk in ("9m", None))
-            verdict = forked(cell, lambda: len(b"x" * (80 << 20)))[1].verdict
+            verdict = forked(jail, lambda: len(b"x" * (80 << 20)))[1].verdict
             assert verdict == ("oom" if memory in ("64m", "32m") else "ok")
 
 
@@ -105,8 +105,8 @@ def test_a_read_only_file_cannot_be_reopened_for_writing(tmp_path):
         file.read(2)
         for function, expected in ((file.read, "b'cdef'"), (vandalize, "None"), (file.read, "b'cdef'")):
             spec = Spec(writable=(str(tmp_path),), reopened=examine([file.fileno()]).paths())
-            with runtime.open_cell(spec) as cell:
-                assert forked(cell, function, [file.fileno()])[0] == expected
+            with runtime.open_jail(spec) as jail:
+                assert forked(jail, function, [file.fileno()])[0] == expected
         assert (tmp_path / "data").read_text() == "abcdef"
         vandalize()
     assert (tmp_path / "data").read_text() == "gone"
@@ -115,14 +115,14 @@ def test_a_read_only_file_cannot_be_reopened_for_writing(tmp_path):
 def test_the_sandbox_s_own_sockets_never_go_in():
     runtime.close_idle()
     before = set(map(int, os.listdir("/proc/self/fd")))
-    with jail() as cell, socket.socket() as other:
+    with new_jail() as jail, socket.socket() as other:
         new = set(map(int, os.listdir("/proc/self/fd"))) - before
 
         def kept():
             return [fd for fd in new if "socket" in os.path.realpath(f"/proc/self/fd/{fd}")]
 
         assert len(kept()) > 2
-        assert forked(cell, kept, new)[0] == str([other.fileno()])
+        assert forked(jail, kept, new)[0] == str([other.fileno()])
 
 
 def test_paths_through_symlinks_and_hidden_ones(tmp_path):
@@ -132,9 +132,11 @@ def test_paths_through_symlinks_and_hidden_ones(tmp_path):
         (tmp_path / name).write_text(name)
     link = tmp_path / "link"
     link.symlink_to("real")
-    with jail(readable=[link, link / "secret/venv"], hidden=[link / "secret", link / "plain/key"]) as cell:
+    with new_jail(
+        readable=[link, link / "secret/venv"], hidden=[link / "secret", link / "plain/key"]
+    ) as jail:
         assert (
-            sh(cell, f"cd {link}; ls secret; cat plain/key secret/venv/python")
+            sh(jail, f"cd {link}; ls secret; cat plain/key secret/venv/python")
             == "venv\nreal/secret/venv/python"
         )
 
@@ -145,25 +147,25 @@ def test_a_directory_that_was_replaced_is_seen_anew(tmp_path):
             (tmp_path / "data").rename(tmp_path / word)
         (tmp_path / "data").mkdir()
         (tmp_path / "data/word").write_text(word)
-        with jail(mounts=[f"{tmp_path}/data:/data"]) as cell:
-            assert sh(cell, "cat /data/word") == word
+        with new_jail(mounts=[f"{tmp_path}/data:/data"]) as jail:
+            assert sh(jail, "cat /data/word") == word
 
 
 def test_only_a_writable_mount_reaches_the_host(tmp_path):
     for name in ("in", "out"):
         (tmp_path / name).mkdir()
-    with jail(mounts=[f"{tmp_path}/in:/a,b c/in", f"{tmp_path}/out:/usr/out:rw"]) as cell:
-        assert "Read-only" in sh(cell, "touch /usr/out/x; touch '/a,b c/in/x' 2>&1 || true")
+    with new_jail(mounts=[f"{tmp_path}/in:/a,b c/in", f"{tmp_path}/out:/usr/out:rw"]) as jail:
+        assert "Read-only" in sh(jail, "touch /usr/out/x; touch '/a,b c/in/x' 2>&1 || true")
     assert [it.parent.name for it in tmp_path.glob("*/x")] == ["out"]
 
 
 if MOUNTED:
 
     def test_mounts_below_the_project_and_etc_are_seen_whole():
-        with jail(writable=[MOUNTED]) as cell:
+        with new_jail(writable=[MOUNTED]) as jail:
             script = f"cd {MOUNTED}; cat top beside/file deep/inner/file /etc/ssl/file /etc/debian_version"
-            assert sh(cell, script) == "top beside inner etc bound"
-            assert sh(cell, f"cd {MOUNTED}; echo x | tee top new deep/inner/file") == "x\n"
+            assert sh(jail, script) == "top beside inner etc bound"
+            assert sh(jail, f"cd {MOUNTED}; echo x | tee top new deep/inner/file") == "x\n"
         assert Path(MOUNTED, "deep/inner/file").read_text() == "inner "
         assert not Path(MOUNTED, "new").exists()
 
@@ -188,15 +190,15 @@ def test_a_foreign_root():
             *map(subprocess.check_output, (child, shell)),
         ]
 
-    with jail(rootfs=root, env={"PATH": "/bin"}) as cell:
-        assert forked(cell, inside)[0] == str([True, f"{sys.prefix}\n".encode(), b"ID=busybox\n2\n"])
+    with new_jail(rootfs=root, env={"PATH": "/bin"}) as jail:
+        assert forked(jail, inside)[0] == str([True, f"{sys.prefix}\n".encode(), b"ID=busybox\n2\n"])
     assert {it: it.lstat().st_mtime_ns for it in root.rglob("*")} == before
 
 
 def test_mount_points_follow_the_root_s_symlinks_inside_it(tmp_path):
     (tmp_path / "file").write_text("here")
-    with jail(rootfs=os.environ["BUSYBOX_ROOT"], mounts=[f"{tmp_path}:/var/run/data"]) as cell:
-        assert sh(cell, "cat /run/data/file") == "here"
+    with new_jail(rootfs=os.environ["BUSYBOX_ROOT"], mounts=[f"{tmp_path}:/var/run/data"]) as jail:
+        assert sh(jail, "cat /run/data/file") == "here"
 
 
 @pytest.mark.parametrize(
@@ -209,45 +211,45 @@ def test_mount_points_follow_the_root_s_symlinks_inside_it(tmp_path):
 )
 @pytest.mark.parametrize("as_init", [False, True])
 def test_a_command_that_cannot_start(argv, cwd, error, filename, as_init):
-    with jail() as cell, pytest.raises(error) as caught:
-        cell.spawn(argv, env={"PATH": "/x:/bin"}, cwd=cwd, fds={}, as_init=as_init)
+    with new_jail() as jail, pytest.raises(error) as caught:
+        jail.spawn(argv, env={"PATH": "/x:/bin"}, cwd=cwd, fds={}, as_init=as_init)
     assert caught.value.filename == filename
 
 
 def test_the_init_forwards_signals():
-    with jail() as cell:
-        process = cell.spawn(["/bin/sleep", "100"], env={}, cwd="/", fds={})
-        os.kill(cell.pid, signal.SIGTERM)
+    with new_jail() as jail:
+        process = jail.spawn(["/bin/sleep", "100"], env={}, cwd="/", fds={})
+        os.kill(jail.pid, signal.SIGTERM)
         assert process.wait() == -signal.SIGTERM
 
 
 def test_a_paused_jail_is_removed():
-    with jail(adjustable=True) as cell:
-        cell.spawn(["/bin/sleep", "100"], env={}, cwd="/", fds={})
-        cell.pause()
-        init = psutil.Process(cell.pid)
+    with new_jail(adjustable=True) as jail:
+        jail.spawn(["/bin/sleep", "100"], env={}, cwd="/", fds={})
+        jail.pause()
+        init = psutil.Process(jail.pid)
     runtime.close_idle()
     assert not init.is_running()
 
 
-def test_a_killed_keeper_breaks_its_jails_and_is_replaced():
-    with jail() as cell:
-        process = cell.spawn(["/bin/sleep", "100"], env={}, cwd="/", fds={})
-        watch = Watch(cell)
-        psutil.Process(cell.pid).parent().kill()
+def test_a_killed_helper_breaks_its_jails_and_is_replaced():
+    with new_jail() as jail:
+        process = jail.spawn(["/bin/sleep", "100"], env={}, cwd="/", fds={})
+        watch = Watch(jail)
+        psutil.Process(jail.pid).parent().kill()
         watch.wait(process)
         assert watch.finish(process, completed=False).verdict == "broken"
     with pytest.raises(JailError, match="helper process"):
-        jail()
-    with jail() as cell:
-        assert sh(cell, "echo again") == "again\n"
+        new_jail()
+    with new_jail() as jail:
+        assert sh(jail, "echo again") == "again\n"
 
 
 def test_threads_and_descriptors():
     def work():
         for _ in range(3):
-            with jail() as cell:
-                names.add(sh(cell, "hostname"))
+            with new_jail() as jail:
+                names.add(sh(jail, "hostname"))
 
     runtime.close_idle()
     names, before = set(), len(os.listdir("/proc/self/fd"))

@@ -8,7 +8,7 @@ from support.host import require
 
 PROGRAM = """
 import mmap, re
-from pytest_jail.sandbox.huge_pages import Heap
+from pytest_jail.sandbox.forks.huge_pages import Heap
 
 def mebibytes():
     rollup = open("/proc/self/smaps_rollup").read()

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pytest
 from support import callers
-from support.cells import sh
 from support.host import require
+from support.scripts import sh
 
 from pytest_jail.native import linux
-from pytest_jail.sandbox import cleanup, runtime
+from pytest_jail.sandbox import runtime
+from pytest_jail.sandbox.host import cleanup
 from pytest_jail.sandbox.spec import Spec
 
 TESTS = Path(__file__).parent.parent
@@ -60,8 +61,8 @@ def test_root_s_jail_owns_a_project_that_belongs_to_someone_else(tmp_path):
     (tmp_path / "private/file").write_text("mine")
     for path in (tmp_path, *tmp_path.rglob("*")):
         os.chown(path, 1234, 1234)
-    with runtime.open_cell(Spec(writable=(str(tmp_path),))) as cell:
-        assert sh(cell, f"cd {tmp_path}/private; echo >>file; cat file; stat -c %u file") == "mine\n0\n"
+    with runtime.open_jail(Spec(writable=(str(tmp_path),))) as jail:
+        assert sh(jail, f"cd {tmp_path}/private; echo >>file; cat file; stat -c %u file") == "mine\n0\n"
 
 
 def test_a_deep_and_closed_tree_is_removed(tmp_path):

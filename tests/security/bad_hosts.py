@@ -45,9 +45,9 @@ def start_jail(uid, settings):
     os.setuid(uid)
     ctypes.CDLL(None).prctl(4, 1)  # dumpable again, as after an exec
     try:
-        with runtime.open_cell(Spec(settings, python=False)) as cell:
-            cell.spawn(["/bin/sleep", "60"], env={}, cwd="/", fds={})
-            [pid] = cell.cgroups.members(cell.name)
+        with runtime.open_jail(Spec(settings, python=False)) as jail:
+            jail.spawn(["/bin/sleep", "60"], env={}, cwd="/", fds={})
+            [pid] = jail.cgroups.members(jail.name)
             return Path(f"/proc/{pid}/cgroup").read_text().strip()
     except HostError as error:
         return str(error)

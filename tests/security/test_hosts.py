@@ -14,8 +14,9 @@ from support.host import program, require
 from support.runs import PYTEST, quiet_environment
 
 from pytest_jail.native.linux import MS_BIND
-from pytest_jail.sandbox import diagnosis, host
-from pytest_jail.sandbox.seccomp import compile_filter
+from pytest_jail.sandbox import host
+from pytest_jail.sandbox.host import diagnosis
+from pytest_jail.sandbox.processes.seccomp import compile_filter
 
 DOCTOR = [sys.executable, "-m", "pytest_jail", "doctor"]
 HERE = Path(__file__).parent

@@ -12,7 +12,7 @@ from support.filters import call_under
 from support.host import require
 
 from pytest_jail.native import libseccomp
-from pytest_jail.sandbox.seccomp import DENIED, NEWEST_CALL, compile_filter
+from pytest_jail.sandbox.processes.seccomp import DENIED, NEWEST_CALL, compile_filter
 
 INVALID = (-1,) * 6
 CLONE_NEWUSER, CLONE_FS = 0x10000000, 0x200
@@ -75,7 +75,7 @@ def test_none_is_empty_and_default_has_two_spellings(default):
 def test_missing_library_names_the_package():
     script = (
         "from pytest_jail.native import libseccomp; libseccomp._SONAME = 'libabsent.so.2';"
-        "from pytest_jail.sandbox.seccomp import compile_filter; compile_filter(None, ())"
+        "from pytest_jail.sandbox.processes.seccomp import compile_filter; compile_filter(None, ())"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "HostError: cannot filter system calls: libabsent.so.2 is not installed" in done.stderr

@@ -9,7 +9,7 @@ import pytest
 from support.filters import call_under
 
 from pytest_jail.errors import SettingError
-from pytest_jail.sandbox.seccomp import compile_filter
+from pytest_jail.sandbox.processes.seccomp import compile_filter
 
 #: A call that changes nothing and that Python does not make by itself.
 PROBE = "getpgid"

@@ -56,12 +56,12 @@ class Run:
         assert "sleep" in [it.name() for it in self.descendants]
         held = [os.readlink(it.path) for it in os.scandir(f"/proc/{self.process.pid}/fd")]
         #: Its cgroups and scratch directories, each of which it holds open.
-        self.estate = {
+        self.owned = {
             it for it in held if os.path.basename(it).startswith("pytest-jail-") and os.path.isdir(it)
         }
 
     def left(self):
-        return [*filter(is_alive, self.descendants), *filter(os.path.exists, self.estate)]
+        return [*filter(is_alive, self.descendants), *filter(os.path.exists, self.owned)]
 
     def kill_with_helpers(self):
         self.process.send_signal(signal.SIGSTOP)
@@ -107,7 +107,7 @@ def assert_nothing_is_left(run, caller):
 )
 def test_signal_to_pytest(caller, start, name, send):
     run = start(*PYTEST)
-    assert run.estate
+    assert run.owned
     send(run.process.pid, getattr(signal, name))
     assert run.process.wait(60) == (2 if name == "SIGINT" else -getattr(signal, name))
     assert_nothing_is_left(run, caller)
@@ -138,14 +138,14 @@ def test_sigkill_to_the_owner_of_a_paused_jail(caller, start):
 def test_clean_removes_what_is_stale_and_spares_a_live_run(caller, start):
     live, dead = start(*PYTEST), start(sys.executable, "-c", LIBRARY)
     dead.kill_with_helpers()
-    assert dead.estate and all(map(os.path.exists, dead.estate))
+    assert dead.owned and all(map(os.path.exists, dead.owned))
 
     done = caller.run(CLEAN, env=dead.env, check=True)
     # Any other run on this machine may be the first to remove a stale directory in /dev/shm.
-    assert {f"removed {it}" for it in dead.estate if "/dev/shm" not in it} <= set(done.stdout.splitlines())
+    assert {f"removed {it}" for it in dead.owned if "/dev/shm" not in it} <= set(done.stdout.splitlines())
     assert wait_until(lambda: not dead.left())
     caller.run(CLEAN, env=live.env, check=True)
-    assert all(map(os.path.exists, live.estate))
+    assert all(map(os.path.exists, live.owned))
     (live.folder / "signs/finish").touch()
     assert live.process.wait(60) == 0
 

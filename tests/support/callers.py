@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest_jail
 from pytest_jail.native import linux
-from pytest_jail.sandbox import cleanup
 from pytest_jail.sandbox.cgroups import discovery
+from pytest_jail.sandbox.host import cleanup
 
 ORDINARY_UID = 54321
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -44,7 +44,8 @@ def enter_private_mounts():
 def _open_the_way(paths):
     """In a private mount namespace, let an ordinary user reach paths below such directories as /root."""
     blocked = {}
-    for path in sorted({Path(it).resolve() for it in paths}):
+    # A virtual environment leads to its Python by a path that may hold symlinks, as pyenv's do.
+    for path in sorted({form for it in paths for form in (Path(it), Path(it).resolve())}):
         barrier = next((it for it in reversed(path.parents) if not it.stat().st_mode & stat.S_IXOTH), None)
         if barrier and not any(path.is_relative_to(other) for other in blocked):
             blocked[path] = barrier, os.open(path, os.O_PATH)
@@ -92,7 +93,14 @@ class Caller:
         if self.uid != os.geteuid():
             project = Path(pytest_jail.__file__).parent.parent
             _open_the_way(
-                [sys.prefix, sys.base_prefix, project, Path(__file__).parent.parent, self._basetemp]
+                [
+                    sys.prefix,
+                    sys.base_prefix,
+                    Path(sys._home or sys.prefix).parent,
+                    project,
+                    Path(__file__).parent.parent,
+                    self._basetemp,
+                ]
             )
         if prepare:
             prepare()

@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from pytest_jail.sandbox import cleanup
+from pytest_jail.sandbox.host import cleanup
 
 RUN = [os.path.join(os.path.dirname(sys.executable), "pytest-jail"), "run"]
 PATIENCE = 120

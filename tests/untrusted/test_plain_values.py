@@ -49,7 +49,7 @@ VALUES = [
     *([], (), {}, set(), frozenset({1}), [1, 1.0, True, "1", b"1", 10**30], ([()], {(1, 2): {3}})),
     *(range(1, 10**20, 3), slice(1, None, 2), Decimal("1.10"), Decimal("NaN"), Fraction(1, 3)),
     *(dt.date(2020, 2, 29), dt.time(1, 2, 3, 4), dt.timedelta(-1, 2, 3), dt.datetime(2020, 1, 1, fold=1)),
-    dt.datetime(2020, 1, 1, tzinfo=dt.timezone.utc),
+    dt.datetime(2020, 1, 1, tzinfo=dt.UTC),
     dt.datetime(2020, 1, 1, tzinfo=dt.timezone(dt.timedelta(hours=2), "X")),
     *(deque([1], 300), OrderedDict(b=1, a=2), Counter("aab"), defaultdict(list, a=[1]), ChainMap({1: 2})),
     *(array.array("i", [1]), types.SimpleNamespace(a=[1]), PurePosixPath("a/b")),

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_jail.internals import output
+from pytest_jail.internals import capture
 from pytest_jail.plugin.channel.link import Link
 from pytest_jail.plugin.channel.messages import Debugger, ReadLine
 from pytest_jail.plugin.channel.output import EDITING, LiveText
 
 if TYPE_CHECKING:
-    from pytest_jail.sandbox.cell import Cell
+    from pytest_jail.sandbox.open_jail import OpenJail
     from pytest_jail.sandbox.watch import Watch
 
 _INTERRUPT = b"\x03"
@@ -58,8 +58,8 @@ def take_terminal(config: pytest.Config, link: Link) -> None:
         link.channel.descriptor = None
         with contextlib.suppress(OSError):
             fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
-        real = [fd for stream in (1, 2) for fd in output.capture_layout(config, stream).real]
-        for fd in {0, output.real_stdin(config), *real}:
+        real = [fd for stream in (1, 2) for fd in capture.capture_layout(config, stream).real]
+        for fd in {0, capture.real_stdin(config), *real}:
             os.dup2(terminal, fd)
         os.close(terminal)
 
@@ -68,7 +68,7 @@ class Console:
     """Outside: the other end."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self.stdin = output.real_stdin(config)
+        self.stdin = capture.real_stdin(config)
         self._is_terminal = os.isatty(self.stdin)
         # Any test can claim to be a debugger, so the clock stops only where somebody would notice.
         asked = config.getoption("usepdb", False) or config.getoption("trace", False)
@@ -80,7 +80,7 @@ class Console:
         #: Keys are going to the jail.
         self.relaying = False
 
-    def begin(self, cell: "Cell", watch: "Watch") -> int | None:
+    def begin(self, jail: OpenJail, watch: Watch) -> int | None:
         """Start a debugging session. Returns the jail's terminal, if there is to be one."""
         self.end()
         if self.may_hold_clock:
@@ -89,7 +89,7 @@ class Console:
             return None
         modes = termios.tcgetattr(self.stdin)
         if self._terminal is None:
-            self._terminal = cell.open_terminal()
+            self._terminal = jail.open_terminal()
             os.set_blocking(self._terminal[0], False)
             # The real terminal goes on turning newlines into its own line ends.
             inner = [*modes[:_OUTPUT_FLAGS], 0, *modes[_OUTPUT_FLAGS + 1 :]]
@@ -105,7 +105,7 @@ class Console:
         self.relaying = True
         return slave
 
-    def follow(self, watch: "Watch") -> None:
+    def follow(self, watch: Watch) -> None:
         """Show what the jail writes to its terminal while this watch lasts."""
         if self._terminal and watch is not self._watch:
             self._watch = watch

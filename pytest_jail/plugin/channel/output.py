@@ -17,7 +17,7 @@ from typing import Any
 
 import pytest
 
-from pytest_jail.internals import output
+from pytest_jail.internals import capture
 from pytest_jail.plugin.channel.shapes import COLOUR, harmless
 from pytest_jail.plugin.files.open_files import identity, shared_files
 
@@ -61,7 +61,7 @@ class Streams:
     def __init__(self, config: pytest.Config, colours: bool) -> None:
         self._config = config
         self._colours = colours
-        #: For ``cell.fork``.
+        #: For ``jail.fork``.
         self.fds: dict[int, int] = {}
         #: Each pipe's reading end, and where its data goes.
         self.sinks: dict[int, Sink] = {}
@@ -72,7 +72,7 @@ class Streams:
         self._live: dict[str, LiveText] = {}
         self._large: dict[str, str] = {}
         self._in_memory: list[tuple[Any, int]] = []
-        self._layouts = (output.capture_layout(config, 1), output.capture_layout(config, 2))
+        self._layouts = (capture.capture_layout(config, 1), capture.capture_layout(config, 2))
         try:
             self._connect()
         except BaseException:
@@ -89,7 +89,7 @@ class Streams:
             self.fds.update(dict.fromkeys(layout.real, live))
             try:
                 self.fds.setdefault(layout.real_stream.fileno(), live)
-            except (OSError, ValueError, AttributeError):
+            except OSError, ValueError, AttributeError:
                 self._in_memory.append((layout.real_stream, live))
             if layout.captured_stream is not None:
                 captured = self._pipe(buffer.extend)
@@ -98,16 +98,16 @@ class Streams:
                     self._in_memory.append((layout.captured_stream, captured))
         #: In the jail, the way to pytest's real stderr.
         self.live_stderr = live
-        if (fault := output.fault_descriptor(self._config)) is not None:
+        if (fault := capture.fault_descriptor(self._config)) is not None:
             self.fds[fault] = self.write_ends[-1] if err.captured_stream else live
         files = shared_files(self._config)
         if files.descriptors():
-            files.withdraw({identity(fd) for fd in self.fds} | {identity(output.real_stdin(self._config))})
+            files.withdraw({identity(fd) for fd in self.fds} | {identity(capture.real_stdin(self._config))})
 
     def take_over_capture(self) -> None:
         """Begin with what pytest has captured in this phase so far."""
         if self._layouts[0].captured_stream is not None:
-            earlier = output.capture_manager(self._config).read_global_capture()
+            earlier = capture.capture_manager(self._config).read_global_capture()
             for buffer, text in zip(self._captured, earlier, strict=True):
                 buffer += text.encode()
 
@@ -156,11 +156,11 @@ class Streams:
     @contextlib.contextmanager
     def capturing_terminal(self) -> Iterator[None]:
         """Capture what pytest prints in this block, as happens to its progress within a unittest case."""
-        terminal = output.swap_terminal_file(self._config, printed := io.StringIO())
+        terminal = capture.swap_terminal_file(self._config, printed := io.StringIO())
         try:
             yield
         finally:
-            output.swap_terminal_file(self._config, terminal)
+            capture.swap_terminal_file(self._config, terminal)
             self._captured[0].extend(printed.getvalue().encode(errors="replace"))
 
     def when_shown(self, action: Callable[[], None]) -> None:
@@ -205,7 +205,7 @@ class Streams:
         with contextlib.suppress(AttributeError, OSError, ValueError):
             self._layouts[0].real_stream.reconfigure(line_buffering=True)
         if self._layouts[0].captured_stream is not None:
-            output.divert_captured(self._config, read_captured)
+            capture.divert_captured(self._config, read_captured)
 
     def resume_capture(self) -> None:
         """For a fork made within a phase, whose descriptors were laid out as they are between phases."""
@@ -217,7 +217,7 @@ class Streams:
         for layout in self._layouts:
             try:
                 layout.real_stream.flush()
-            except (OSError, ValueError):
+            except OSError, ValueError:
                 continue
 
 

@@ -50,7 +50,7 @@ class Adapter:
         """Where the terminal is, before the plugin's own ``pytest_terminal_summary``."""
 
 
-def adapters_of(config: pytest.Config) -> "Adapters":
+def adapters_of(config: pytest.Config) -> Adapters:
     if _KEY not in config.stash:
         config.stash[_KEY] = Adapters(config)
     return config.stash[_KEY]

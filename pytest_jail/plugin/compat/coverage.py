@@ -38,7 +38,7 @@ class CoverageSender:
             numbers.clear()
 
     @classmethod
-    def start(cls, send: Send) -> "CoverageSender | None":
+    def start(cls, send: Send) -> CoverageSender | None:
         """None unless coverage is being measured."""
         coverage = running()
         return cls(coverage, send) if coverage else None

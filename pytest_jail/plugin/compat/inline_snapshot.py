@@ -189,7 +189,7 @@ def _check_edit(change: Any, is_in_own_test: bool) -> None:
                 expression = ast.parse(text.strip(), mode="eval") and ast.parse(f"({text})", mode="eval")
                 if not is_in_own_test:
                     ast.literal_eval(expression)
-            except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+            except SyntaxError, ValueError, TypeError, MemoryError, RecursionError:
                 raise CannotCarry("a snapshot outside the test's own body can take only a literal") from None
 
 

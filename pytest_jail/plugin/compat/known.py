@@ -117,7 +117,7 @@ TABLE = (
         refused_in_worker=("--inline-snapshot",),
     ),
     Known("pytest-asyncio", "pytest_asyncio", IN_CALL),
-    Known("pytest-bdd", "pytest_bdd", adapter="small.Bdd", refused_in_worker=("--cucumberjson",)),
+    Known("pytest-bdd", "pytest_bdd", adapter="simple_adapters.Bdd", refused_in_worker=("--cucumberjson",)),
     Known(
         "pytest-benchmark",
         "pytest_benchmark",
@@ -141,7 +141,7 @@ TABLE = (
     Known(
         "pytest-insta",
         "pytest_insta",
-        adapter="small.Insta",
+        adapter="simple_adapters.Insta",
         files=Files(used_by=("snapshot",), updates=("--insta=update",), creates=True),
         refused=("--insta=record", "--insta=review"),
     ),
@@ -185,7 +185,7 @@ TABLE = (
     Known(
         "pytest-regtest",
         "pytest_regtest",
-        adapter="small.Regtest",
+        adapter="simple_adapters.Regtest",
         files=Files(used_by=("regtest", "regtest_all", "snapshot"), updates=("--regtest-reset",)),
     ),
     Known("pytest-reportlog", "pytest_reportlog", AHEAD),
@@ -199,7 +199,9 @@ TABLE = (
         outcomes=("rerun",),
         attempt_counter="execution_count",
     ),
-    Known("pytest-retry", "pytest_retry", side="inside", adapter="small.Retry", outcomes=("retried",)),
+    Known(
+        "pytest-retry", "pytest_retry", side="inside", adapter="simple_adapters.Retry", outcomes=("retried",)
+    ),
     Known(
         "pytest-snapshot",
         "pytest_snapshot",

@@ -120,7 +120,7 @@ class Syrupy(Adapter):
         report = conform(output["syrupy_report"], Names(object))
         try:
             checked = {name: _unpacked(report[name], shape) for name, shape in _WORKER_REPORT.items()}
-        except (KeyError, ValueError, zlib.error, RecursionError):
+        except KeyError, ValueError, zlib.error, RecursionError:
             raise Garbled("a report of syrupy's in a form that pytest-jail does not know") from None
         return {"syrupy_report": checked}
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import pytest
 
-from pytest_jail.internals import output
-from pytest_jail.sandbox.forking import has_native_threads
+from pytest_jail.internals import capture
+from pytest_jail.sandbox.processes.forking import has_native_threads
 
 
 class Timers:
@@ -23,7 +23,7 @@ class Timers:
         self._fault_exits = False
         if config.pluginmanager.has_plugin("faulthandler"):
             self._fault_seconds = float(config.getini("faulthandler_timeout") or 0)
-            self._fault_exits = pytest.version_tuple >= (9,) and config.getini("faulthandler_exit_on_timeout")
+            self._fault_exits = config.getini("faulthandler_exit_on_timeout")
         #: The arguments with which pytest-timeout set its timer for the current test, if it did.
         self.timeout: dict[str, Any] | None = None
 
@@ -45,7 +45,7 @@ class Timers:
 
     def start(self) -> None:
         if self._fault_seconds > 0:
-            file = output.fault_descriptor(self._config)
+            file = capture.fault_descriptor(self._config)
             faulthandler.dump_traceback_later(self._fault_seconds, file=file or 2, exit=self._fault_exits)
         if self.timeout:
             self._hook.pytest_timeout_set_timer(**self.timeout)

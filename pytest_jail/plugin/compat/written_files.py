@@ -17,11 +17,11 @@ import pytest
 from pytest_jail.atomic import replacing
 from pytest_jail.errors import JailError
 from pytest_jail.plugin.compat import known
-from pytest_jail.sandbox.cell import Cell
-from pytest_jail.sandbox.changes import compare
 from pytest_jail.sandbox.host import within
-from pytest_jail.sandbox.jail_file import File, Vanished
-from pytest_jail.sandbox.written import Written, examine
+from pytest_jail.sandbox.layers.changes import compare
+from pytest_jail.sandbox.layers.jail_file import File, Vanished
+from pytest_jail.sandbox.layers.written import Written, examine
+from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.text import format_size
 
 #: What one run may copy where the user has asked for it, and where a plugin writes by default.
@@ -53,12 +53,12 @@ class PluginFiles:
         #: The folders that options name. A jail must have them, wherever they are.
         self.folders = sorted({os.path.realpath(here / config.getoption(it)) for it in options})
         self._room = {True: MOST_ASKED, False: MOST_UNASKED}
-        self._cell: Cell | None = None
+        self._jail: OpenJail | None = None
         #: What has been copied from the latest jail, with the version of each file.
         self._copied: dict[str, object] = {}
 
-    def copied_from(self, cell: Cell) -> Collection[str]:
-        return self._copied if cell is self._cell else ()
+    def copied_from(self, jail: OpenJail) -> Collection[str]:
+        return self._copied if jail is self._jail else ()
 
     def update_flag(self, item: pytest.Item) -> str | None:
         """The option by which the user has asked for this test's snapshots to be replaced, if any."""
@@ -90,10 +90,10 @@ class PluginFiles:
 
         return holds
 
-    def copy_out(self, cell: Cell, item: pytest.Item | None) -> None:
+    def copy_out(self, jail: OpenJail, item: pytest.Item | None) -> None:
         """Without an ``item``, only what belongs to no one test. Raises JailError."""
-        if cell is not self._cell:
-            self._cell, self._copied = cell, {}
+        if jail is not self._jail:
+            self._jail, self._copied = jail, {}
         if not (places := self._places(item)):
             return
 
@@ -114,14 +114,14 @@ class PluginFiles:
                             self._copied[path] = version
             return self._copied, self._room
 
-        self._copied, self._room = examine(cell, "copy a plugin's files out of the jail", job)
+        self._copied, self._room = examine(jail, "copy a plugin's files out of the jail", job)
 
     def _apply(self, path: str, new: File | None, place: _Place) -> bool:
         """Make the host's ``path`` like the jail's. A link of the host's, or any program, is left alone."""
         if os.path.realpath(path) != path or _RUNNABLE.fullmatch(os.path.basename(path)):
             return False
         if new is None:
-            return self._cell is not None and _remove(path, self._cell)
+            return self._jail is not None and _remove(path, self._jail)
         if new.kind == stat.S_IFDIR and not os.path.lexists(path):
             self._spend(0, place)
             os.makedirs(path, exist_ok=True)
@@ -166,13 +166,13 @@ def _lies_below(folder: str) -> Callable[[str], bool]:
     return lambda path: f"/{folder}/" in f"{path}/"
 
 
-def _remove(path: str, cell: Cell) -> bool:
+def _remove(path: str, jail: OpenJail) -> bool:
     """What another xdist worker has just written stays."""
     if os.path.islink(path) or _RUNNABLE.fullmatch(os.path.basename(path)):
         return False
     if os.path.isdir(path):
-        if [_remove(os.path.join(path, name), cell) for name in os.listdir(path)].count(False) == 0:
+        if [_remove(os.path.join(path, name), jail) for name in os.listdir(path)].count(False) == 0:
             os.rmdir(path)
-    elif not cell.predates(path):
+    elif not jail.predates(path):
         os.unlink(path)
     return not os.path.lexists(path)

@@ -222,7 +222,7 @@ def _from_text(text: str, definition: Definition) -> object:
 
         try:
             literal = ast.literal_eval(text)
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        except ValueError, SyntaxError, TypeError, MemoryError, RecursionError:
             pass
         else:
             return literal

@@ -21,13 +21,13 @@ def check_resources(config: pytest.Config, settings: Settings, origin: str) -> N
     capture = config.pluginmanager.get_plugin("capturemanager")
     try:
         if settings.rootfs:
-            from pytest_jail.sandbox.images import root_directory
+            from pytest_jail.sandbox.images.cache import root_directory
 
             # Unpacking shows a progress bar.
             with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
                 root_directory(settings.rootfs)
         if has_profile:
-            from pytest_jail.sandbox.seccomp import compile_filter
+            from pytest_jail.sandbox.processes.seccomp import compile_filter
 
             compile_filter(settings.seccomp, settings.capabilities or ())
     except (JailError, SettingError) as error:

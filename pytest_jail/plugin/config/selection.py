@@ -102,7 +102,7 @@ def _check_shares(item: pytest.Item, choice: _Choice, owner: str, settings: Sett
 def _skip_for_good(item: pytest.Item) -> bool:
     try:
         reason = fixtures.skip_reason(item)
-    except (Exception, pytest.fail.Exception):
+    except Exception, pytest.fail.Exception:
         return False
     if reason is not None:
         item.add_marker(pytest.mark.skip(reason=reason))

@@ -7,13 +7,13 @@ import shutil
 from collections.abc import Callable
 
 from pytest_jail.plugin.config.uncollected import KEPT_MARK
-from pytest_jail.sandbox.cell import Cell
-from pytest_jail.sandbox.changes import Mark
-from pytest_jail.sandbox.export import copy_changes
+from pytest_jail.sandbox.layers.changes import Mark
+from pytest_jail.sandbox.layers.export import copy_changes
+from pytest_jail.sandbox.open_jail import OpenJail
 
 
 def keep_files(
-    cell: Cell, nodeid: str, directory: str, since: Mark | None, skip: Callable[[str], bool]
+    jail: OpenJail, nodeid: str, directory: str, since: Mark | None, skip: Callable[[str], bool]
 ) -> str | None:
     """Replace what an earlier run kept of this test. Return where the files are, if it wrote any."""
     folder = os.path.join(directory, _folder_name(nodeid))
@@ -23,7 +23,7 @@ def keep_files(
     os.makedirs(folder)
     with open(mark, "w", encoding="utf-8", errors="backslashreplace") as file:
         file.write(nodeid + "\n")
-    copy_changes(cell, files, since=since, skip=skip)
+    copy_changes(jail, files, since=since, skip=skip)
     if os.path.exists(files):
         return files
     shutil.rmtree(folder)

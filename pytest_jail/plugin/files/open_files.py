@@ -20,7 +20,7 @@ _CONTROLLING_TERMINAL = 5 << 8
 _MOST_NAMES = 100
 
 
-def shared_files(config: pytest.Config) -> "SharedFiles":
+def shared_files(config: pytest.Config) -> SharedFiles:
     if _KEY not in config.stash:
         config.stash[_KEY] = files = SharedFiles()
         config.add_cleanup(files.temporary.stop)
@@ -52,7 +52,7 @@ class EarlyTemporaryFiles:
         self._source = tempfile._get_candidate_names()  # type: ignore[attr-defined]
         tempfile._name_sequence = self  # type: ignore[attr-defined]
 
-    def __iter__(self) -> "EarlyTemporaryFiles":
+    def __iter__(self) -> EarlyTemporaryFiles:
         return self
 
     def __next__(self) -> str:

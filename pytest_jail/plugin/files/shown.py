@@ -24,7 +24,7 @@ from pytest_jail.settings import Settings
 _KEY = pytest.StashKey["View"]()
 
 
-def view_of(config: pytest.Config) -> "View":
+def view_of(config: pytest.Config) -> View:
     if _KEY not in config.stash:
         config.stash[_KEY] = View(config)
     return config.stash[_KEY]

@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from pytest_jail.internals import hooks, output
+from pytest_jail.internals import capture, hooks
 from pytest_jail.plugin.compat import known
 from pytest_jail.plugin.losses.object_search import Snapshot
 from pytest_jail.plugin.losses.readers import Readers
@@ -49,16 +49,16 @@ class EndingSender:
         self._summaries = _Summaries(session)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None, None, None]:
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None]:
         yield
         config, texts = session.config, {}
         terminal = config.pluginmanager.get_plugin("terminalreporter")
         for name in self._summaries.changed() if self._summaries and terminal else ():
-            previous = output.swap_terminal_file(config, printed := io.StringIO())
+            previous = capture.swap_terminal_file(config, printed := io.StringIO())
             with contextlib.redirect_stdout(printed):
                 arguments = {"terminalreporter": terminal, "exitstatus": exitstatus, "config": config}
                 hooks.call_alone(config, _SUMMARY, _methods(config, name), arguments)
-            output.swap_terminal_file(config, previous)
+            capture.swap_terminal_file(config, previous)
             texts[name] = printed.getvalue()
         self.ending = (None if session.exitstatus == exitstatus else int(session.exitstatus), texts)
 

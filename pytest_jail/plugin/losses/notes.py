@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_jail.plugin.losses.withheld import Withheld
-from pytest_jail.sandbox.cell import Cell
 from pytest_jail.sandbox.channel import Garbled
+from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.settings import Settings
 
 if TYPE_CHECKING:
@@ -24,10 +24,10 @@ _THREADS_HINT = (
 
 
 class Notes:
-    def __init__(self, run: "Run", cell: Cell, settings: Settings, item: pytest.Item | None = None) -> None:
+    def __init__(self, run: Run, jail: OpenJail, settings: Settings, item: pytest.Item | None = None) -> None:
         self._run = run
         self._item = item
-        self.withheld = Withheld(cell, settings, run.withheld)
+        self.withheld = Withheld(jail, settings, run.withheld)
         self._lost: list[dict[str, object]] = []
         #: A failure speaks of a full disk, which the test's teardown may since have freed.
         self.no_space = False

@@ -100,7 +100,7 @@ def _watch_files() -> None:
 class _Variables(dict[bytes, bytes]):
     """The data behind ``os.environ``."""
 
-    probe: "Probe"
+    probe: Probe
 
     def __missing__(self, name: bytes) -> bytes:
         if name in self.probe.withheld:

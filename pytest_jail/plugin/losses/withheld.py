@@ -9,9 +9,9 @@ from typing import Any
 
 from pytest_jail.plugin.channel.shapes import Either, Raw, conform, harmless
 from pytest_jail.sandbox import network
-from pytest_jail.sandbox.cell import Cell
 from pytest_jail.sandbox.host import within
-from pytest_jail.sandbox.view import SYSTEM_DIRECTORIES
+from pytest_jail.sandbox.mounts.view import SYSTEM_DIRECTORIES
+from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.settings import Settings
 
 _MOST_PATHS, _MOST_NAMED = 4000, 3
@@ -28,8 +28,8 @@ _NEVER_THE_HOSTS = ("/proc", "/sys", "/dev/fd", "/dev/pts")
 class Withheld:
     """The evidence of one test, or one file's collection. ``names`` are the variables that the jail lacks."""
 
-    def __init__(self, cell: Cell, settings: Settings, names: Collection[bytes]) -> None:
-        self._cell = cell
+    def __init__(self, jail: OpenJail, settings: Settings, names: Collection[bytes]) -> None:
+        self._jail = jail
         self._settings = settings
         self._names = names
         self._variables: dict[str, str | None] = {}
@@ -48,9 +48,9 @@ class Withheld:
 
     def listen(self) -> None:
         """Take the refused connections so far as this test's."""
-        self._ports |= self._cell.refused_ports()
+        self._ports |= self._jail.refused_ports()
 
-    def include(self, other: "Withheld") -> None:
+    def include(self, other: Withheld) -> None:
         """Count what was looked for earlier, as by the condition of a ``skipif``."""
         self._variables = dict.fromkeys(other._variables) | self._variables
         self._paths = list(dict.fromkeys(self._paths + other._paths))[:_MOST_PATHS]
@@ -80,7 +80,7 @@ class Withheld:
         paths, ports = self._hosts_paths(reason), self._hosts_ports()
         if not (variables or paths or ports):
             self.is_offline = self._settings.network != "host" and bool(
-                _NO_NETWORK.search(reason) or network.unroutable_packets(self._cell.pid)
+                _NO_NETWORK.search(reason) or network.unroutable_packets(self._jail.pid)
             )
             return None
         things = [*sorted(variables), *map(harmless, paths), *(f"the host's port {it}" for it in ports)]
@@ -108,7 +108,7 @@ class Withheld:
         mentioned = ("".join(groups) for groups in _PATH.findall(text)[:_MOST_PATHS])
         for path in dict.fromkeys(map(os.path.normpath, (*self._paths, *mentioned))):
             is_new = path.startswith("/") and not any(within(path, it) for it in (*kept_out, *found))
-            if is_new and os.path.exists(path) and not self._cell.shows(path):
+            if is_new and os.path.exists(path) and not self._jail.shows(path):
                 found = [*(it for it in found if not within(it, path)), path]
                 if len(found) == _MOST_NAMED:
                     break

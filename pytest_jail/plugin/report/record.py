@@ -17,8 +17,8 @@ from pytest_jail.text import printable
 from pytest_jail.verdicts import Outcome, Verdict
 
 if TYPE_CHECKING:
-    from pytest_jail.sandbox.cell import Cell
-    from pytest_jail.sandbox.changes import Mark
+    from pytest_jail.sandbox.layers.changes import Mark
+    from pytest_jail.sandbox.open_jail import OpenJail
 
 MOST_CHANGES = 10_000
 _MOST_DISCARDED = 6
@@ -36,18 +36,18 @@ def compact(record: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
-def recorder_of(config: pytest.Config) -> "Recorder":
+def recorder_of(config: pytest.Config) -> Recorder:
     if _KEY not in config.stash:
         config.stash[_KEY] = Recorder(config)
     return config.stash[_KEY]
 
 
-def check_update(item: pytest.Item, cell: "Cell") -> None:
+def check_update(item: pytest.Item, jail: OpenJail) -> None:
     """Raise JailError if the test was to update its snapshots, and wrote files that stay in its jail."""
     from pytest_jail.plugin.files.shown import view_of
 
     flag = view_of(item.config).plugin_files.update_flag(item)
-    if flag and (paths := recorder_of(item.config).discarded(cell)):
+    if flag and (paths := recorder_of(item.config).discarded(jail)):
         raise JailError(
             f"{flag} cannot bring these files out of the jail: {printable(', '.join(paths))}. Only data in a "
             "folder that is named for snapshots, or after the test's file, comes out. "
@@ -59,10 +59,10 @@ def attach(
     config: pytest.Config,
     report: pytest.TestReport,
     outcome: Outcome,
-    cell: "Cell | None",
+    jail: OpenJail | None,
     findings: Mapping[str, object] = {},
 ) -> None:
-    """Put the verdict on the report that carries it. Call it while ``cell``, if any, is open.
+    """Put the verdict on the report that carries it. Call it while ``jail``, if any, is open.
 
     Set the report's outcome and text first: a failed test's files are kept.
     """
@@ -70,7 +70,7 @@ def attach(
     if report.failed:
         # Rendering a traceback is slow, and only being throttled makes the text matter.
         failure = report.longreprtext if outcome.verdict is Verdict.THROTTLED else "failed"
-    report.jail = recorder_of(config).record(report.nodeid, outcome, failure, cell, findings)  # type: ignore[attr-defined]
+    report.jail = recorder_of(config).record(report.nodeid, outcome, failure, jail, findings)  # type: ignore[attr-defined]
 
 
 class Recorder:
@@ -82,7 +82,7 @@ class Recorder:
         wanted = (config.option.jail_report, config.option.jail_usage, options.has_junit_properties(config))
         self._has_figures = any(wanted)
         #: For a jail that tests share: its files as the last test left them, and what is known already.
-        self._cell: Cell | None = None
+        self._jail: OpenJail | None = None
         self._mark: Mark | None = None
         self._old_temporary: set[str] = set()
         self._discarded: set[str] = set()
@@ -92,7 +92,7 @@ class Recorder:
         nodeid: str,
         outcome: Outcome,
         failure: str | None,
-        cell: "Cell | None",
+        jail: OpenJail | None,
         findings: Mapping[str, object] = {},
     ) -> dict[str, Any]:
         """``failure`` is the text of the test's failure, if it failed."""
@@ -108,44 +108,44 @@ class Recorder:
             record["leaked_processes"] = list(outcome.leaked_processes)
         if self._lists_changes:
             record["changes"] = []
-        if cell is not None:
+        if jail is not None:
             try:
-                self._add_files(record, nodeid, failure is not None, cell)
+                self._add_files(record, nodeid, failure is not None, jail)
             except (JailError, OSError) as error:
                 record["trouble"] = f"cannot list or keep the test's files: {error}"
         return compact(record)
 
-    def _add_files(self, record: dict[str, Any], nodeid: str, failed: bool, cell: "Cell") -> None:
-        scope = cell.spec.settings.scope
-        self._follow(cell)
-        if scope != "worker" and (discarded := self.discarded(cell)):
+    def _add_files(self, record: dict[str, Any], nodeid: str, failed: bool, jail: OpenJail) -> None:
+        scope = jail.spec.settings.scope
+        self._follow(jail)
+        if scope != "worker" and (discarded := self.discarded(jail)):
             record["discarded"] = discarded
         if self._lists_changes:
-            from pytest_jail.sandbox.changes import changes
+            from pytest_jail.sandbox.layers.changes import changes
 
-            found = changes(cell, self._mark, MOST_CHANGES + 1, skip=self._is_stale)
+            found = changes(jail, self._mark, MOST_CHANGES + 1, skip=self._is_stale)
             record["changes"] = [{"path": _utf8(it.path), "kind": it.kind} for it in found[:MOST_CHANGES]]
             if len(found) > MOST_CHANGES:
                 record["changes_truncated"] = True
         if failed and self._keep:
             from pytest_jail.plugin.files.keep import keep_files
 
-            if kept := keep_files(cell, nodeid, self._keep, self._mark, self._is_stale):
+            if kept := keep_files(jail, nodeid, self._keep, self._mark, self._is_stale):
                 record["kept"] = _utf8(kept)
         if scope in ("module", "worker"):
-            self.start_anew(cell)
+            self.start_anew(jail)
 
-    def _follow(self, cell: "Cell") -> None:
-        if cell is not self._cell:
-            self._cell, self._mark, self._old_temporary, self._discarded = cell, None, set(), set()
+    def _follow(self, jail: OpenJail) -> None:
+        if jail is not self._jail:
+            self._jail, self._mark, self._old_temporary, self._discarded = jail, None, set(), set()
 
-    def start_anew(self, cell: "Cell") -> None:
+    def start_anew(self, jail: OpenJail) -> None:
         """What the jail holds now is not the next test's doing."""
         if not (self._lists_changes or self._keep):
             return
-        from pytest_jail.sandbox.changes import mark
+        from pytest_jail.sandbox.layers.changes import mark
 
-        self._follow(cell)
+        self._follow(jail)
         base, old = self._base_temp(), self._old_temporary
 
         def skip(path: str) -> bool:
@@ -154,7 +154,7 @@ class Recorder:
                 old.add(path)
             return self._is_stale(path)
 
-        self._mark = mark(cell, skip=skip)
+        self._mark = mark(jail, skip=skip)
 
     def _base_temp(self) -> str | None:
         given = self._config.option.basetemp
@@ -163,9 +163,9 @@ class Recorder:
     def _is_stale(self, path: str) -> bool:
         return path in self._old_temporary or path.rpartition("/")[2].startswith(_BY_PRODUCTS)
 
-    def discarded(self, cell: "Cell") -> list[str]:
+    def discarded(self, jail: OpenJail) -> list[str]:
         """A few of the project's files that the jail has changed, and that were not yet named."""
-        for overlay in cell.overlays():
+        for overlay in jail.overlays():
             target = overlay.target + "/"
             is_project = self._project.startswith(target) or target.startswith(self._project)
             if is_project and overlay.target != "/" and _has_files(overlay.upper):
@@ -173,10 +173,10 @@ class Recorder:
         else:
             return []
         from pytest_jail.plugin.files.shown import view_of
-        from pytest_jail.sandbox.changes import changes
+        from pytest_jail.sandbox.layers.changes import changes
 
-        self._follow(cell)
-        base, copied = self._base_temp(), view_of(self._config).plugin_files.copied_from(cell)
+        self._follow(jail)
+        base, copied = self._base_temp(), view_of(self._config).plugin_files.copied_from(jail)
 
         def skip(path: str) -> bool:
             if not path.startswith(self._project):
@@ -184,15 +184,15 @@ class Recorder:
             is_by_product = path.rpartition("/")[2].startswith(_BY_PRODUCTS)
             return path in self._discarded or path in copied or path == base or is_by_product
 
-        found = changes(cell, limit=MOST_CHANGES, skip=skip)
-        paths = [it.path for it in found if not (it.kind == "deleted" and cell.predates(it.path))]
+        found = changes(jail, limit=MOST_CHANGES, skip=skip)
+        paths = [it.path for it in found if not (it.kind == "deleted" and jail.predates(it.path))]
         self._discarded.update(paths)
         inside = [path.removeprefix(self._project) for path in paths if path.startswith(self._project)]
         return [_utf8(path) for path in inside[:_MOST_DISCARDED]]
 
 
 def _has_files(directory: int) -> bool:
-    from pytest_jail.sandbox.safe_files import list_directory
+    from pytest_jail.sandbox.layers.safe_files import list_directory
 
     try:
         return not all(name.startswith(_BY_PRODUCTS) for name in list_directory(directory))

@@ -96,7 +96,7 @@ class Attempt:
         """Run the test in a jail that waits for it: its module's, or one that was forked ahead."""
         run, item = self._run, self.item
         if self._settings != child.settings:
-            child.cell.update(self._settings)
+            child.jail.update(self._settings)
             child.settings = self._settings
         self.stays = self._next_can_join()
         self._announce(child)
@@ -115,8 +115,8 @@ class Attempt:
 
     def _announce(self, child: Child) -> None:
         if self._run.config.hook.pytest_jail_started.get_hookimpls():
-            item, cell = self.item, child.cell
-            item.ihook.pytest_jail_started(nodeid=item.nodeid, item=item, limits=cell.limits, pid=cell.pid)
+            item, jail = self.item, child.jail
+            item.ihook.pytest_jail_started(nodeid=item.nodeid, item=item, limits=jail.limits, pid=jail.pid)
 
     def replay(self, when: When) -> None:
         """Wait for the jail to get through a phase, and raise here what stands for its exception."""
@@ -171,8 +171,8 @@ class Attempt:
 
     def _carry_files_out(self, receiver: ItemReceiver, child: Child) -> None:
         try:
-            self._run.view.plugin_files.copy_out(child.cell, self.item)
-            record.check_update(self.item, child.cell)
+            self._run.view.plugin_files.copy_out(child.jail, self.item)
+            record.check_update(self.item, child.jail)
         except JailError as error:
             receiver.troubles.append(str(error))
         if receiver.troubles and "teardown" in receiver.phases:
@@ -211,8 +211,8 @@ class Attempt:
             report = run.call(name, _giving(report, roles.outside_only), arguments, True)
         if call.when == self._carrier and self.outcome:
             self._carrier = None
-            cell = self.child.cell if self.child else None
-            record.attach(run.config, report, self.outcome, cell, self._findings)
+            jail = self.child.jail if self.child else None
+            record.attach(run.config, report, self.outcome, jail, self._findings)
         if call.when == "teardown":
             errors = self.receiver.errors.values() if self.receiver else ()
             is_whole = from_jail is not None and not any(type(it) in _OUR_ERRORS for it in errors)

@@ -20,9 +20,9 @@ from pytest_jail.plugin.compat.known import Route
 from pytest_jail.plugin.run.inherited import Inherited
 from pytest_jail.plugin.run.state import CURRENT_TEST, Run
 from pytest_jail.sandbox.channel import Channel, Garbled
-from pytest_jail.sandbox.descriptors import examine
-from pytest_jail.sandbox.fork_server import ForkServer
-from pytest_jail.sandbox.runtime import open_cell
+from pytest_jail.sandbox.forks.fork_server import ForkServer
+from pytest_jail.sandbox.processes.descriptors import examine
+from pytest_jail.sandbox.runtime import open_jail
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.sandbox.watch import Watch
 from pytest_jail.verdicts import Outcome, Verdict
@@ -35,7 +35,7 @@ _GRACE_SECONDS = 1.0
 
 
 class Child:
-    """Owns the cell from ``__init__`` until ``close``."""
+    """Owns the jail from ``__init__`` until ``close``."""
 
     def __init__(self, run: Run, spec: Spec, first_item: pytest.Item | None = None) -> None:
         self._run = run
@@ -51,7 +51,7 @@ class Child:
             self._shared = examine(run.files.descriptors())
             if self._shared.reopened:
                 spec = spec._replace(reopened=self._shared.paths())
-            self.cell = owned.enter_context(open_cell(spec))
+            self.jail = owned.enter_context(open_jail(spec))
             self._owned = owned.pop_all()
         self._channel = Channel(self._connection, MAX_MESSAGE_BYTES)
         #: To go with the next answer.
@@ -70,11 +70,11 @@ class Child:
         """Have a copy of pytest fork. It expects each pipe, by index, and the channel at these numbers."""
         fds = {number: self.streams.write_ends[index] for number, index in pipes.items()}
         fds[channel] = self._inner.fileno()
-        self._process = server.invite(self.cell, cwd, fds)
+        self._process = server.invite(self.jail, cwd, fds)
         self._is_new = True
 
     def admit(self) -> None:
-        self.cell.admit(self._process)
+        self.jail.admit(self._process)
 
     def fork(self, shared: bool = False) -> Link | None:
         """Returns None in pytest, and the way back to pytest in the jail."""
@@ -87,9 +87,9 @@ class Child:
         self._owned.callback(run.files.restore_offsets)
         quiet = not shared and not streams.has_captured()
         inherited = Inherited(run.timers)
-        environment, current_test = run.environment(self.cell), os.environ.get(CURRENT_TEST)
-        self.watch = Watch(self.cell)
-        process = self.cell.fork(env=environment, cwd=working_directory(), fds=streams.fds, keep=keep)
+        environment, current_test = run.environment(self.jail), os.environ.get(CURRENT_TEST)
+        self.watch = Watch(self.jail)
+        process = self.jail.fork(env=environment, cwd=working_directory(), fds=streams.fds, keep=keep)
         if process is None:
             if current_test:
                 os.environ[CURRENT_TEST] = current_test
@@ -103,7 +103,7 @@ class Child:
 
     def begin(self, command: messages.RunTest | None) -> None:
         """Give a waiting jail its next piece of work, under a new watch."""
-        self.watch = Watch(self.cell, first=self._is_new)
+        self.watch = Watch(self.jail, first=self._is_new)
         self._is_new = False
         self._messages = self._bytes = 0
         self._reading = False
@@ -116,7 +116,7 @@ class Child:
 
     def count_anew(self) -> None:
         """Give the limits a fresh start within the present piece of work."""
-        self.watch, self._reading = Watch(self.cell), False
+        self.watch, self._reading = Watch(self.jail), False
         self._start_reading()
 
     def _start_reading(self) -> None:
@@ -249,7 +249,7 @@ def flush_terminal() -> None:
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
-        except (OSError, ValueError, AttributeError):
+        except OSError, ValueError, AttributeError:
             continue
 
 

@@ -16,7 +16,7 @@ import pytest
 
 from pytest_jail import internals
 from pytest_jail.errors import JailError
-from pytest_jail.internals import fixtures, hooks, output, reports
+from pytest_jail.internals import capture, fixtures, hooks, reports
 from pytest_jail.internals.hooks import Methods
 from pytest_jail.plugin.config.selection import settings_for
 from pytest_jail.plugin.losses.readers import LAST_HOOKS
@@ -94,7 +94,7 @@ class JailedTests:
         type(item).runtest(item)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
         self._end_attempt()
         self._end_module()
         self._ahead.close()
@@ -213,9 +213,9 @@ class JailedTests:
             changed = list(methods)
             plain = sum(not (method.wrapper or method.hookwrapper) for method in methods)
             if any(it.wrapper or it.hookwrapper for it in self._run.hook_roles.of(methods).echoes):
-                capture = [at for at, it in enumerate(methods) if it.plugin_name == "capturemanager"]
+                places = [at for at, it in enumerate(methods) if it.plugin_name == "capturemanager"]
                 muting = hooks.implementation(self._mute_the_rest, wrapper=True)
-                changed.insert(capture[0] + 1 if capture else plain, muting)
+                changed.insert(places[0] + 1 if places else plain, muting)
             changed.insert(plain, hooks.implementation(self._stop_at_the_fork, wrapper=True))
             self._setups[key] = changed
         return self._setups[key]
@@ -280,7 +280,7 @@ class JailedTests:
             attempt.stays = False
             attempt.child.wind_up(interrupt=False)
         if live_log := self._run.log_handlers.get("live"):
-            output.continue_live_log_phase(live_log, "teardown")
+            capture.continue_live_log_phase(live_log, "teardown")
         self._run.call(name, self._run.hook_roles.of(methods).outside, arguments, first)
         attempt.replay("teardown")
         return []

@@ -29,7 +29,7 @@ from pytest_jail.plugin.run.forking_in_call import InCall
 from pytest_jail.plugin.run.inherited import Inherited
 from pytest_jail.plugin.run.jailed_test import Inside
 from pytest_jail.plugin.run.state import Run
-from pytest_jail.sandbox.fork_server import ForkServer, Replica
+from pytest_jail.sandbox.forks.fork_server import ForkServer, Replica
 
 __tracebackhide__ = True
 

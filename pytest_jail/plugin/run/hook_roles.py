@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import pluggy
 import pytest
 
-from pytest_jail.internals import hooks, output
+from pytest_jail.internals import capture, hooks
 from pytest_jail.internals.hooks import Methods
 from pytest_jail.plugin.compat import known
 
@@ -60,14 +60,14 @@ class HookRoles:
         saved = sys.stdout, sys.stderr, module._showwarnmsg_impl
         sys.stdout = sys.stderr = nowhere = io.StringIO()
         module._showwarnmsg_impl = id
-        terminal = output.swap_terminal_file(self._config, nowhere)
+        terminal = capture.swap_terminal_file(self._config, nowhere)
         logging = sys.modules["logging"].root.manager
         level, logging.disable = logging.disable, 2**30
         try:
             yield
         finally:
             logging.disable = level
-            output.swap_terminal_file(self._config, terminal)
+            capture.swap_terminal_file(self._config, terminal)
             sys.stdout, sys.stderr, module._showwarnmsg_impl = saved
 
     def _echo(self, method: pluggy.HookImpl) -> pluggy.HookImpl:

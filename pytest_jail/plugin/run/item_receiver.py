@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from pytest_jail.internals import output, reports
+from pytest_jail.internals import capture, reports
 from pytest_jail.plugin.channel import messages, relays, standins
 from pytest_jail.plugin.run.child import Child
 from pytest_jail.plugin.run.receiver import Sections, TestReceiver
@@ -113,11 +113,11 @@ class ItemReceiver(TestReceiver):
     def on_debugger(self, message: messages.Debugger) -> None:
         console = self.child.console()
         if message.is_starting:
-            self.child.descriptor = console.begin(self.child.cell, self.child.watch)
+            self.child.descriptor = console.begin(self.child.jail, self.child.watch)
         else:
             console.end()
 
 
 def _log_live(handler: Any, when: str, text: str) -> None:
-    output.begin_live_log_phase(handler, when)
+    capture.begin_live_log_phase(handler, when)
     relays.emit_log(handler, text)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import pytest
 
-from pytest_jail.internals import fixtures, hooks, output, reports
+from pytest_jail.internals import capture, fixtures, hooks, reports
 from pytest_jail.internals.hooks import Methods
 from pytest_jail.plugin.channel import keyboard, messages, relays, standins
 from pytest_jail.plugin.channel.link import Link
@@ -20,7 +20,7 @@ from pytest_jail.plugin.channel.output import Streams
 from pytest_jail.plugin.channel.sender import Sender, leave, serve
 from pytest_jail.plugin.compat import generators
 from pytest_jail.plugin.config.selection import settings_for
-from pytest_jail.plugin.losses.records import Records
+from pytest_jail.plugin.losses.changed_records import Records
 from pytest_jail.plugin.run.garbage import Garbage
 from pytest_jail.plugin.run.state import Run
 from pytest_jail.settings import Settings
@@ -65,9 +65,9 @@ class Inside:
             "pytest_leave_pdb": self._leave_debugger,
         }
         self._sender = Sender(config, link, streams)
-        output.move_fault_timeouts(config, streams.live_stderr)
+        capture.move_fault_timeouts(config, streams.live_stderr)
         run.jailed_stdin.link = link
-        output.replace_real_stdin(config, run.stdin)
+        capture.replace_real_stdin(config, run.stdin)
         self._sender.divert(run.log_handlers)
         self._junit = reports.junit(config)
         if self._junit:
@@ -218,8 +218,8 @@ class Inside:
 
     def _stop(self, reason: BaseException | None) -> NoReturn:
         """Tear down this jail's fixtures, and tell pytest why the run is to end, if it does not know."""
-        if capture := output.capture_manager(self._config):
-            capture.resume_global_capture()
+        if manager := capture.capture_manager(self._config):
+            manager.resume_global_capture()
         with contextlib.suppress(BaseException):
             fixtures.tear_down_all(self._session)
         self._settle(last=True)
@@ -259,7 +259,7 @@ class Inside:
     def _log_subtest(self, name: str, methods: Methods, arguments: Any, first: bool) -> list[object]:
         self._streams.flush()
         data, failures = self._sender.serialize(arguments["report"]), reports.failed_subtests(self._item)
-        message = messages.Subtest(data, failures, output.is_terminal_captured(self._config))
+        message = messages.Subtest(data, failures, capture.is_terminal_captured(self._config))
         if should_fail := self._link.ask(message):
             self._session.shouldfail = should_fail
         return []

@@ -36,7 +36,7 @@ class Receiver:
     def __init__(self, run: Run, child: Child, item: pytest.Item | None = None) -> None:
         self.run = run
         self.child = child
-        self.notes = Notes(run, child.cell, child.settings, item)
+        self.notes = Notes(run, child.jail, child.settings, item)
         #: The work has ended in the way that the protocol says.
         self.is_complete = False
         #: The error that cut the talk short.
@@ -187,7 +187,7 @@ class TestReceiver(Receiver):
             ):
                 self.fail(doubted, text)
         if self.child.settings.scope in ("module", "worker"):
-            self.child.cell.refused_ports()  # or else they would count against the next test
+            self.child.jail.refused_ports()  # or else they would count against the next test
         return when
 
     def fail(self, when: str, text: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from pytest_jail.internals import output
+from pytest_jail.internals import capture
 from pytest_jail.internals.hooks import HookCall, Methods
 from pytest_jail.plugin.channel.keyboard import JailedStdin
 from pytest_jail.plugin.compat.adapters import Adapters, adapters_of
@@ -21,9 +21,9 @@ from pytest_jail.plugin.files.shown import view_of
 from pytest_jail.plugin.losses.readers import Readers
 from pytest_jail.plugin.run.hook_roles import HookRoles
 from pytest_jail.plugin.run.warming import Warmer
-from pytest_jail.sandbox.cell import Cell
 from pytest_jail.sandbox.environment import inherited_environment, withheld
-from pytest_jail.sandbox.huge_pages import Heap
+from pytest_jail.sandbox.forks.huge_pages import Heap
+from pytest_jail.sandbox.open_jail import OpenJail
 
 CURRENT_TEST = "PYTEST_CURRENT_TEST"
 Handlers = dict[str, Callable[[str, Methods, Any, bool], Any]]
@@ -64,11 +64,11 @@ class Run:
 
     @functools.cached_property
     def colours(self) -> bool:
-        return output.uses_colour(self.config)
+        return capture.uses_colour(self.config)
 
     @functools.cached_property
     def log_handlers(self) -> dict[str, Any]:
-        return output.log_handlers(self.config)
+        return capture.log_handlers(self.config)
 
     @functools.cached_property
     def timers(self) -> Timers:
@@ -87,14 +87,14 @@ class Run:
         """Work out the above before a fork, which would otherwise do it again each time."""
         _ = self.colours, self.log_handlers, self.timers, self.stdin, self.adapters
 
-    def environment(self, cell: Cell) -> dict[str, str]:
+    def environment(self, jail: OpenJail) -> dict[str, str]:
         """A jail's variables, but for the one that changes with each test. Equal ones are encoded once."""
         variables: dict[Any, Any] = getattr(os.environ, "_data", os.environ).copy()
         variables.pop(CURRENT_TEST.encode(), None)
-        inputs = (variables, cell.settings.env, cell.settings.pass_env, cell.settings.withhold, cell.home)
+        inputs = (variables, jail.settings.env, jail.settings.pass_env, jail.settings.withhold, jail.home)
         if inputs != self._environment_inputs:
-            self._environment_inputs, self.last_environment = inputs, inherited_environment(cell, os.environ)
-            self.withheld = withheld(cell.settings, self.last_environment)
+            self._environment_inputs, self.last_environment = inputs, inherited_environment(jail, os.environ)
+            self.withheld = withheld(jail.settings, self.last_environment)
             self.last_environment.pop(CURRENT_TEST, None)
         return self.last_environment
 

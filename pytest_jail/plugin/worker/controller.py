@@ -5,7 +5,7 @@ from typing import Any
 import pytest
 
 from pytest_jail import internals
-from pytest_jail.internals import output, xdist
+from pytest_jail.internals import capture, xdist
 from pytest_jail.plugin.channel.encoding import decode
 from pytest_jail.plugin.losses.endings import EndingReceiver
 from pytest_jail.plugin.worker.distribution import KEY
@@ -62,5 +62,5 @@ class JailedWorkers:
         self._session.testscollected = len(ids)
         terminal: Any = self._config.pluginmanager.get_plugin("terminalreporter")
         if terminal:
-            output.set_collected_count(terminal, len(ids))
+            capture.set_collected_count(terminal, len(ids))
             terminal.write_line("\n".join(ids))

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from pytest_jail.internals import output
+from pytest_jail.internals import capture
 from pytest_jail.internals.xdist import Worker
 from pytest_jail.plugin.channel import messages
 from pytest_jail.plugin.channel.link import Link
@@ -37,10 +37,10 @@ class _Terminal(io.StringIO):
     def __init__(self, config: pytest.Config) -> None:
         super().__init__()
         self._config = config
-        self._file = output.swap_terminal_file(config, self)
+        self._file = capture.swap_terminal_file(config, self)
 
     def write(self, text: str) -> int:
-        if 1 in output.capture_layout(self._config, 1).captured:
+        if 1 in capture.capture_layout(self._config, 1).captured:
             self._file.write(text)
             self._file.flush()
         return len(text)
@@ -97,9 +97,9 @@ class JailedSession:
         config = self._config
         if terminal := config.pluginmanager.get_plugin("terminalreporter"):
             _Terminal(config)
-            output.hide_progress(terminal)
-        self._sender.divert({name: it for name, it in output.log_handlers(config).items() if name != "live"})
-        fault, captured = output.fault_descriptor(config), output.capture_layout(config, 2).captured
+            capture.hide_progress(terminal)
+        self._sender.divert({name: it for name, it in capture.log_handlers(config).items() if name != "live"})
+        fault, captured = capture.fault_descriptor(config), capture.capture_layout(config, 2).captured
         if fault is not None and captured:
             os.dup2(captured[-1], fault)
 

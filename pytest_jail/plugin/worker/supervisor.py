@@ -153,7 +153,7 @@ class Supervisor:
             if collection.stop:
                 self._stop_at(collection.stop, "collection")
             self._collection, self._is_fresh = collection, True
-            self._recorder.start_anew(child.cell)
+            self._recorder.start_anew(child.jail)
             return collection
         return None
 
@@ -161,8 +161,8 @@ class Supervisor:
         child, self._child = self._child, None
         if child:
             with contextlib.closing(child), contextlib.suppress(JailError, OSError):
-                self._run.view.plugin_files.copy_out(child.cell, None)
-                self._findings["discarded"] += self._recorder.discarded(child.cell)
+                self._run.view.plugin_files.copy_out(child.jail, None)
+                self._findings["discarded"] += self._recorder.discarded(child.jail)
 
     def _end_session(self) -> None:
         if (child := self._child) is None:
@@ -211,7 +211,7 @@ class Supervisor:
             self._log_reports(self._refusal(nodeid, error))
             return
         if hook.pytest_jail_started.get_hookimpls():
-            hook.pytest_jail_started(nodeid=nodeid, item=None, limits=child.cell.limits, pid=child.cell.pid)
+            hook.pytest_jail_started(nodeid=nodeid, item=None, limits=child.jail.limits, pid=child.jail.pid)
         self._is_fresh = False
         position = self._collection.position
         child.begin(RunTest(position(item) or 0, nextitem and position(nextitem)))
@@ -224,7 +224,7 @@ class Supervisor:
             hook.pytest_jail_finished(nodeid=nodeid, item=None, outcome=outcome)
         if carrier:
             findings = {**test.notes.findings(), "route": "in its worker's jail"}
-            record.attach(self._config, test.phases[carrier], outcome, child.cell, findings)
+            record.attach(self._config, test.phases[carrier], outcome, child.jail, findings)
         if outcome.verdict.fatal and "teardown" not in test.phases:
             test.make_up("teardown")
         if not test.has_started:
@@ -269,10 +269,10 @@ class Supervisor:
     def _set_limits(self, child: Child, settings: Settings) -> None:
         if settings is child.settings or settings == child.settings:
             return
-        before = child.cell.counters()
-        child.cell.update(settings)
+        before = child.jail.counters()
+        child.jail.update(settings)
         child.settings = settings
-        if child.cell.counters().oom_kills > before.oom_kills:
+        if child.jail.counters().oom_kills > before.oom_kills:
             raise JailError(
                 f"cannot set the memory limit: the worker already uses {format_size(before.memory_bytes)}"
             )
@@ -292,11 +292,11 @@ class Supervisor:
 
 def _exceeds(child: Child, memory: int | None) -> bool:
     """Whether earlier tests have left more in the jail than a lower memory limit would allow."""
-    cell = child.cell
+    jail = child.jail
     return (
         memory is not None
-        and memory < (cell.limits.memory_bytes or 0)
-        and memory < cell.counters().memory_bytes
+        and memory < (jail.limits.memory_bytes or 0)
+        and memory < jail.counters().memory_bytes
     )
 
 

@@ -43,7 +43,7 @@ class Link(NamedTuple):
     flat: bool
 
     @classmethod
-    def of(cls, number: int, value: Any, kind: Kind, parts: Parts, flat: bool) -> "Link":
+    def of(cls, number: int, value: Any, kind: Kind, parts: Parts, flat: bool) -> Link:
         form, start = _FORMS.get(kind.type, _OTHER)
         if form == lib.FORM_ITERABLE and type(value) is not kind.type:  # whose __iter__ is anybody's
             form, start = _OTHER
@@ -58,8 +58,8 @@ class Link(NamedTuple):
             if self.flat:
                 return bool(new != old)
             # An array of objects, whose dtype and shape are new strings each time.
-            return new[:2] != old[:2] or not all(map(is_, new[2:], old[2:]))
-        return not all(map(is_, new, old))
+            return new[:2] != old[:2] or not all(map(is_, new[2:], old[2:], strict=False))
+        return not all(map(is_, new, old, strict=False))
 
 
 def find_changed(table: Mapping[Any, tuple[Any, ...]]) -> tuple[list[Any], list[Any]]:

@@ -12,7 +12,7 @@ from functools import partial
 from types import BuiltinMethodType, FrameType, FunctionType, MethodType
 from typing import Any, NoReturn
 
-from pytest_jail.remote import hooks
+from pytest_jail.remote import listening
 from pytest_jail.remote.callers import UNPATCHED, is_callers, is_mock, names_used
 
 __builtins__ = UNPATCHED
@@ -80,7 +80,7 @@ def confined(
                     undo.callback(put, value)
         undo.callback(setattr, ENVIRONMENT, "_data", ENVIRONMENT._data)
         ENVIRONMENT._data = {os.fsencode(name): os.fsencode(it) for name, it in variables.items() if it}
-        undo.enter_context(hooks.listening(_FORBIDDEN, forbid))
+        undo.enter_context(listening.listening(_FORBIDDEN, forbid))
         undo.callback(setattr, state, "is_confined", state.is_confined)
         state.is_confined = True
         yield

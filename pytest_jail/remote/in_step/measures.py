@@ -12,23 +12,21 @@ import time
 from collections.abc import Callable
 from functools import cache, partial
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pytest_jail.remote import hooks
+from pytest_jail.remote import listening
 from pytest_jail.remote.callers import is_callers, module_of, runs_callers_code
-
-if TYPE_CHECKING:
-    from pytest_jail.remote.session import Session
+from pytest_jail.remote.peer import Peer
 
 __tracebackhide__ = True
 _is_tracing = _tracemalloc.is_tracing
-_measured: "list[Measures]" = []
+_measured: list[Measures] = []
 #: What jails have added to the clocks. Nothing is counted until somebody has read one.
 _added: list[float] = []
 
 
 class Measures:
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Peer) -> None:
         self._session = session
         self._was_traced = False
         self._profiler = _profiler()
@@ -42,7 +40,7 @@ class Measures:
     def restore(self, saved: Any) -> None:
         self._was_traced = False
 
-    def before(self, session: "Session", values: tuple[object, ...]) -> None:
+    def before(self, session: Peer, values: tuple[object, ...]) -> None:
         self._was_traced = _is_tracing()
         hook = sys.gettrace() or sys.getprofile()
         is_tests = type(hook) in (FunctionType, MethodType) and is_callers(hook.__module__)
@@ -52,7 +50,7 @@ class Measures:
                 "Fix: patch the function that you want to count, or inspect its source"
             )
 
-    def after(self, session: "Session") -> None:
+    def after(self, session: Peer) -> None:
         pass
 
     def count(self) -> int:
@@ -78,8 +76,7 @@ class Measures:
 
 
 def _profiler() -> object:
-    monitoring = getattr(sys, "monitoring", None)
-    return (monitoring and monitoring.get_tool(monitoring.PROFILER_ID)) or sys.getprofile()
+    return sys.monitoring.get_tool(sys.monitoring.PROFILER_ID) or sys.getprofile()
 
 
 def _jails() -> tuple[float, int]:
@@ -117,9 +114,9 @@ def _traced(read: Callable[[], object]) -> object:
 @cache
 def _start() -> None:
     for name in ("process_time", "thread_time"):
-        hooks.wrap(time, name, partial(_clock, 1))
-        hooks.wrap(time, f"{name}_ns", partial(_clock, 10**9))
-    hooks.wrap(os, "times", _times)
-    hooks.wrap(resource, "getrusage", _usage)
+        listening.wrap(time, name, partial(_clock, 1))
+        listening.wrap(time, f"{name}_ns", partial(_clock, 10**9))
+    listening.wrap(os, "times", _times)
+    listening.wrap(resource, "getrusage", _usage)
     for name in ("get_traced_memory", "take_snapshot"):
-        hooks.when_imported("tracemalloc", partial(hooks.wrap, name=name, wrapper=_traced))
+        listening.when_imported("tracemalloc", partial(listening.wrap, name=name, wrapper=_traced))

@@ -14,7 +14,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from pytest_jail.native._native import lib
-from pytest_jail.remote import hooks
+from pytest_jail.remote import listening
 from pytest_jail.remote.callers import (
     UNPATCHED,
     first_frame_outside,
@@ -219,7 +219,7 @@ def _is_callers_own(value: object) -> bool:
 
 def _assignment(module: Any, name: str, key: str, old: object, new: object) -> Patch | None:
     """The patch that a changed attribute is. Most are none: caches, and what an import binds."""
-    if type(key) is not str or f"{name}.{key}" in _NOT_PATCHES or hooks.is_wrapper(new):
+    if type(key) is not str or f"{name}.{key}" in _NOT_PATCHES or listening.is_wrapper(new):
         return None
     if name == MODULES:
         is_patch = new is None or (new is not ABSENT and _is_callers_own(new))
@@ -281,7 +281,7 @@ def start() -> None:
         vars(patcher).update(setattr=_noting(setattr), delattr=_noting(delattr))
 
     for name in PATCHERS:
-        hooks.when_imported(name, hear_from)
+        listening.when_imported(name, hear_from)
     watch()
     lift(thorough=True)
     lower()

@@ -4,16 +4,14 @@ import importlib
 import sys
 from collections.abc import Callable
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pytest_jail.remote import hooks
+from pytest_jail.remote import listening
 from pytest_jail.remote.callers import runs_callers_code
-
-if TYPE_CHECKING:
-    from pytest_jail.remote.session import Session
+from pytest_jail.remote.peer import Peer
 
 __tracebackhide__ = True
-_watching: "list[Seeds]" = []
+_watching: list[Seeds] = []
 
 
 def get_state(generator: str) -> object:
@@ -34,7 +32,7 @@ class Seeds:
     only if nothing has been drawn since the seed and, under a conduct, only where the reference drew.
     """
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Peer) -> None:
         #: For each generator, the state that a test's seed gave, until the next request.
         self.pending: dict[str, object] = {}
         #: The test and the state that the reference was given, until it draws.
@@ -49,7 +47,7 @@ class Seeds:
     def restore(self, saved: Any) -> None:
         self._passed = dict(saved)
 
-    def before(self, session: "Session", values: tuple[object, ...]) -> None:
+    def before(self, session: Peer, values: tuple[object, ...]) -> None:
         while self.pending:
             (generator, state), conduct = self.pending.popitem(), session.conduct
             is_wanted = conduct is None or conduct.learning or (conduct.test, generator) in conduct.drew
@@ -58,7 +56,7 @@ class Seeds:
                 if conduct and conduct.learning:
                     self._passed[generator] = conduct.test, state
 
-    def after(self, session: "Session") -> None:
+    def after(self, session: Peer) -> None:
         for generator, (test, state) in [*self._passed.items()]:
             if session.conduct and session.exchange("get_random", generator) != state:
                 session.conduct.drew.add((test, generator))
@@ -77,4 +75,6 @@ def _seed(generator: str, seed: Callable[..., None], *args: object, **kwargs: ob
 @cache
 def _start() -> None:
     for generator in ("random", "numpy.random"):
-        hooks.when_imported(generator, partial(hooks.wrap, name="seed", wrapper=partial(_seed, generator)))
+        listening.when_imported(
+            generator, partial(listening.wrap, name="seed", wrapper=partial(_seed, generator))
+        )

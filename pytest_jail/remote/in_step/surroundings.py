@@ -11,17 +11,15 @@ import time
 from collections.abc import Mapping
 from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pytest_jail.remote import hooks
+from pytest_jail.remote import listening
 from pytest_jail.remote.callers import first_frame_outside, module_of, runs_callers_code
 from pytest_jail.remote.errors import CannotCross
 from pytest_jail.remote.in_step import patches
 from pytest_jail.remote.in_step.confinement import ENVIRONMENT, Redirects
-from pytest_jail.remote.lent.streams import Input, input_for_the_jail, rest_of
-
-if TYPE_CHECKING:
-    from pytest_jail.remote.session import Session
+from pytest_jail.remote.lent.standard_input import Input, input_for_the_jail, rest_of
+from pytest_jail.remote.peer import Peer
 
 __tracebackhide__ = True
 _IMPORT = re.compile(rb"\b(?:import|from)[ \t]+([\w., \t]{1,200})")
@@ -49,14 +47,14 @@ def _identity(fd: int) -> object:
 
 
 class Surroundings:
-    def __init__(self, session: "Session", files: Mapping[str, bytes]) -> None:
+    def __init__(self, session: Peer, files: Mapping[str, bytes]) -> None:
         self._session = session
         imported = _imported_by(files)
         self._provided = {name.removesuffix(".py").replace("/", ".") for name in files}
         self._logs = "logging" in imported
         patches.start()
         patches.watch(imported)
-        session.undo.enter_context(hooks.listening(("os.putenv", "os.unsetenv"), self._hear_variable))
+        session.undo.enter_context(listening.listening(("os.putenv", "os.unsetenv"), self._hear_variable))
         #: The process's own input, which is not for the module.
         self._real_input = _identity(0)
         self._recursion_limit = sys.getrecursionlimit()
@@ -80,7 +78,7 @@ class Surroundings:
             return self._variables
         return self._variables | {name: it for name, it in os.environ.items() if ENVIRONMENT.get(name) != it}
 
-    def redirects(self, session: "Session") -> Redirects:
+    def redirects(self, session: Peer) -> Redirects:
         """What the patches have replaced, each with a function that calls the jail's own."""
 
         def call_inside(address: tuple[str, ...], /, *args: object, **kwargs: object) -> object:
@@ -103,7 +101,7 @@ class Surroundings:
         self._variables.pop(name, None)
         self._earlier.pop(name, None)
 
-    def before(self, session: "Session", values: tuple[object, ...]) -> None:
+    def before(self, session: Peer, values: tuple[object, ...]) -> None:
         told = self._told
         if sys.stdin is not told.get("stdin") or getattr(sys.stdin, "__dict__", None) != told.get(
             "its state"
@@ -128,10 +126,10 @@ class Surroundings:
             told["levels"] = levels
             session.exchange("log_levels", levels)
 
-    def after(self, session: "Session") -> None:
+    def after(self, session: Peer) -> None:
         pass
 
-    def _tell_input(self, session: "Session") -> None:
+    def _tell_input(self, session: Peer) -> None:
         stream, told = sys.stdin, self._told
         is_new = stream is not told.get("stdin")
         state = getattr(stream, "__dict__", None)
@@ -144,7 +142,7 @@ class Surroundings:
             told["has input"] = given is not None
             session.exchange("stdin", given)
 
-    def _tell_patches(self, session: "Session", found: patches.Found) -> None:
+    def _tell_patches(self, session: Peer, found: patches.Found) -> None:
         earlier = self._told.get("patches", {})
         self._told["patches"] = found
         for address in earlier.keys() - found.keys():

@@ -8,13 +8,11 @@ import os
 import stat
 import time
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_jail.remote.errors import CannotCross, Misbehaved
-from pytest_jail.remote.files import MAX_BYTES, MAX_FILES
-
-if TYPE_CHECKING:
-    from pytest_jail.remote.session import Session
+from pytest_jail.remote.peer import Peer
+from pytest_jail.remote.submission_files import MAX_BYTES, MAX_FILES
 
 __tracebackhide__ = True
 #: A regular file's content, True for a directory, False for nothing, and None for anything else.
@@ -51,7 +49,7 @@ class Copies:
     def state(self, path: str) -> State:
         try:
             status = os.lstat(path)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return False
         if not stat.S_ISREG(status.st_mode):
             return stat.S_ISDIR(status.st_mode) or None
@@ -137,7 +135,7 @@ class TemporaryFiles:
         self._copies = Copies()
         self._copies.agreed.update(agreed)
 
-    def before(self, session: "Session", values: tuple[object, ...]) -> None:
+    def before(self, session: Peer, values: tuple[object, ...]) -> None:
         cwd = next(self._named(_working_directory(), 0), None)
         tops = self._tops.union(self._named(values, _MOST_LEVELS), [cwd] if cwd else ())
         changes = self._copies.changes(tops) if tops else ()
@@ -156,7 +154,7 @@ class TemporaryFiles:
                 if _is_below(path, self.roots) and os.path.realpath(path) == path:
                     yield path
 
-    def after(self, session: "Session") -> None:
+    def after(self, session: Peer) -> None:
         if not self._tops:
             return
         changes = session.exchange("give_files")

@@ -8,15 +8,13 @@ import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_jail.remote.callers import UNPATCHED
 from pytest_jail.remote.lent import instances, mocks
+from pytest_jail.remote.peer import Peer
 from pytest_jail.remote.proxies.mirrors import standard_exception
 from pytest_jail.text import printable
-
-if TYPE_CHECKING:
-    from pytest_jail.remote.session import Session
 
 __builtins__ = UNPATCHED
 __tracebackhide__ = True
@@ -44,7 +42,7 @@ def answerer(verb: str, lent: object, role: str, details: list[Any]) -> Callable
     return partial(_ANSWERS[verb, role], lent, *details)
 
 
-def hear_notice(session: "Session", subject: str, *details: Any) -> bool:
+def hear_notice(session: Peer, subject: str, *details: Any) -> bool:
     """Returns whether the caller's filters make a warning an error."""
     if subject == "warn":
         return _warn(*details)

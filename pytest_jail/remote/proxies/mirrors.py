@@ -5,16 +5,14 @@ import collections.abc
 import sys
 import types
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pytest_jail.remote.callers import UNPATCHED, module_of, runs_callers_code
 from pytest_jail.remote.codec.plain import KINDS, base_code
+from pytest_jail.remote.peer import Peer
 from pytest_jail.remote.proxies import objects
 from pytest_jail.remote.proxies.objects import Attribute, Mirror, MirrorWithMembers, Proxy
 from pytest_jail.text import printable
-
-if TYPE_CHECKING:
-    from pytest_jail.remote.session import Session
 
 __builtins__ = UNPATCHED
 #: Packages whose exceptions steer a test runner.
@@ -110,7 +108,7 @@ class _ModuleOfFunction(str):
         return function._jail_session.request("getattr", function, "__module__")
 
 
-def make_mirror(session: "Session", handle: int, it: Description) -> Mirror:
+def make_mirror(session: Peer, handle: int, it: Description) -> Mirror:
     bases = [base for base in it.bases if isinstance(base, type) and base is not object]
     real = [base._jail_base if isinstance(base, Mirror) else base for base in bases]
     exits = "exits" in it.traits or it.module.partition(".")[0] in _RUNNERS

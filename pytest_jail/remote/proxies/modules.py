@@ -4,14 +4,12 @@ import builtins
 import sys
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_jail.remote.callers import UNPATCHED, module_of, names_used, runs_callers_code
+from pytest_jail.remote.peer import Peer
 from pytest_jail.remote.proxies.namespaces import Namespace, wants_namespace
 from pytest_jail.remote.proxies.objects import get_attribute, names_in, stays_outside
-
-if TYPE_CHECKING:
-    from pytest_jail.remote.session import Session
 
 __builtins__ = UNPATCHED
 __tracebackhide__ = True
@@ -25,9 +23,9 @@ _RUNNER_NAMES = frozenset(
 class RemoteModule(ModuleType):
     """A module in a jail. It is known by name, so it outlives any one jail."""
 
-    _jail_session: "Session"
+    _jail_session: Peer
 
-    def __init__(self, name: str, session: "Session") -> None:
+    def __init__(self, name: str, session: Peer) -> None:
         super().__init__(name)
         self._jail_session = session
         del vars(self)["__doc__"]
@@ -94,7 +92,7 @@ def _star_names(module: RemoteModule, importer: FrameType) -> list[str]:
 class Importer:
     """Sends every import of the session's modules to its jail, from ``install`` until ``remove``."""
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Peer) -> None:
         self._session = session
         self._displaced: dict[str, ModuleType] = {}
 

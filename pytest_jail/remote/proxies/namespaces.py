@@ -78,7 +78,7 @@ class Namespace(dict[str, Any]):
     def items(self) -> ItemsView[str, Any]:  # type: ignore[override]
         return ItemsView(self)
 
-    def copy(self) -> "Namespace":
+    def copy(self) -> Namespace:
         copy = Namespace(self._owner, is_copy=True)
         copy.update(dict.items(self))
         return copy

@@ -11,17 +11,15 @@ import sys
 from abc import ABCMeta
 from collections import UserDict, UserList
 from collections.abc import Callable, Generator, Mapping, Set
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from pytest_jail.errors import JailError, Killed
 from pytest_jail.remote.callers import UNPATCHED
 from pytest_jail.remote.codec import specials
 from pytest_jail.remote.errors import CannotCross, Misbehaved
+from pytest_jail.remote.peer import Peer
 from pytest_jail.remote.proxies.namespaces import Namespace, wants_namespace
 from pytest_jail.text import printable
-
-if TYPE_CHECKING:
-    from pytest_jail.remote.session import Session
 
 __builtins__ = UNPATCHED
 __tracebackhide__ = True
@@ -59,21 +57,21 @@ def signature_of(target: Any) -> object:
                 for name, kind, default in target._jail_session.request("signature", target)
             ]
         )
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise AttributeError("__signature__") from None
 
 
 class Mirror(ABCMeta):
     """The type of every mirror."""
 
-    _jail_session: "Session"
+    _jail_session: Peer
     _jail_class_handle: int
     #: The test took the class from the module itself.
     _jail_taken: bool
     #: The module and name that it came from, if so.
     _jail_class_origin: tuple[str, str] | None
 
-    def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> "Mirror":
+    def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> Mirror:
         if "_jail_class_handle" not in namespace:
             next(it for it in bases if isinstance(it, Mirror))._jail_session.refuse(
                 f"class {name} cannot extend a class of the untrusted module, whose code stays in the jail; "
@@ -137,7 +135,7 @@ def names_in(target: Any) -> list[str]:
 class Proxy:
     """The last base of every mirror."""
 
-    _jail_session: "Session"
+    _jail_session: Peer
     _jail_taken: bool
     #: The plain type or real exception that it extends, else ``object``.
     _jail_base: Any

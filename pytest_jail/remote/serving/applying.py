@@ -8,7 +8,7 @@ from functools import reduce
 from typing import Any
 
 from pytest_jail.remote.callers import UNPATCHED
-from pytest_jail.remote.lent.streams import descriptor_with
+from pytest_jail.remote.lent.standard_input import descriptor_with
 
 __builtins__ = UNPATCHED
 _ABSENT = object()
@@ -94,7 +94,7 @@ class SurroundingsInside:
             return
         try:
             target = reduce(getattr, filter(None, path.split(".")), importlib.import_module(module))
-        except (ImportError, AttributeError):  # then the module cannot use it either
+        except ImportError, AttributeError:  # then the module cannot use it either
             return
         if name == "__import__" and callable(value):
             value = _without_namespaces(value)

@@ -24,7 +24,7 @@ from pytest_jail.remote.codec.shared import Link
 from pytest_jail.remote.errors import CannotCross
 from pytest_jail.remote.lent import mocks
 from pytest_jail.remote.lent.instances import StandIns
-from pytest_jail.remote.lent.streams import BorrowedInput
+from pytest_jail.remote.lent.standard_input import BorrowedInput
 
 __builtins__ = UNPATCHED
 _HERE = os.path.dirname(os.path.dirname(__file__))

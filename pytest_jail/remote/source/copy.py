@@ -8,16 +8,14 @@ from contextlib import ExitStack, contextmanager
 from fcntl import F_DUPFD_CLOEXEC, fcntl
 from functools import cache
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pytest_jail.remote import hooks
+from pytest_jail.remote import listening
 from pytest_jail.remote.in_step import patches
+from pytest_jail.remote.peer import Peer
 from pytest_jail.remote.proxies.objects import Mirror
-from pytest_jail.sandbox.cleanup import remove_directory
+from pytest_jail.sandbox.host.cleanup import remove_directory
 from pytest_jail.sandbox.runtime import scratch_directory
-
-if TYPE_CHECKING:
-    from pytest_jail.remote.session import Session
 
 __tracebackhide__ = True
 #: Above what a new process opens for itself.
@@ -25,7 +23,7 @@ _HIGH_DESCRIPTOR = 200
 
 
 class SourceCopy:
-    def __init__(self, session: "Session", files: Mapping[str, bytes], inside: str) -> None:
+    def __init__(self, session: Peer, files: Mapping[str, bytes], inside: str) -> None:
         self._session = session
         self.files = files
         self._inside = inside + "/"
@@ -112,4 +110,4 @@ def _file_of(getfile: Any, value: Any) -> object:
 
 @cache
 def _start() -> None:
-    hooks.when_imported("inspect", lambda module: hooks.wrap(module, "getfile", _file_of))
+    listening.when_imported("inspect", lambda module: listening.wrap(module, "getfile", _file_of))

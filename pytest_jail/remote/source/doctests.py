@@ -10,15 +10,13 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from pytest_jail.remote import hooks
+from pytest_jail.remote import listening
+from pytest_jail.remote.peer import Peer
 from pytest_jail.remote.proxies.modules import RemoteModule
 from pytest_jail.remote.proxies.namespaces import Namespace
 from pytest_jail.remote.proxies.objects import Mirror, is_remote
-
-if TYPE_CHECKING:
-    from pytest_jail.remote.session import Session
 
 __tracebackhide__ = True
 _MOST_DOCSTRINGS = 10_000
@@ -37,7 +35,7 @@ class _Jailed(str):
 
 
 class Doctests:
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Peer) -> None:
         self._session = session
         self._searches: Counter[object] = Counter()
         _start()
@@ -149,10 +147,10 @@ def _compile(source: Any, filename: str, *rest: Any, **more: Any) -> Any:
 
 
 def _adapt(doctest: Any) -> None:
-    hooks.wrap(doctest.DocTestFinder, "find", _find)
+    listening.wrap(doctest.DocTestFinder, "find", _find)
     doctest.compile = _compile
 
 
 @cache
 def _start() -> None:
-    hooks.when_imported("doctest", _adapt)
+    listening.when_imported("doctest", _adapt)

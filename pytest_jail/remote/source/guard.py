@@ -4,15 +4,13 @@ import ast
 import os
 import re
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pytest_jail.remote import hooks
+from pytest_jail.remote import listening
 from pytest_jail.remote.callers import UNPATCHED, first_frame_outside, module_of, runs_callers_code
 from pytest_jail.remote.codec.plain import CODES
+from pytest_jail.remote.peer import Peer
 from pytest_jail.remote.proxies.objects import Mirror
-
-if TYPE_CHECKING:
-    from pytest_jail.remote.session import Session
 
 __builtins__ = UNPATCHED
 __tracebackhide__ = True
@@ -32,7 +30,7 @@ def _lines(text: str | bytes) -> set[str]:
 
 
 class Guard:
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Peer) -> None:
         self._session = session
         self._own_files = {f"{name}.py" for name in session.names}
         self._imports_it = re.compile(rf"(\bimport|\bfrom|(^|\s)-m)\s+({'|'.join(session.names)})\b")
@@ -45,7 +43,7 @@ class Guard:
         #: Texts that are safe to run whatever the module says, since the reference's tests ran them.
         self.trusted: set[str] = set() if session.conduct is None else session.conduct.trusted
         events = ("open", "compile", "exec", "function.__new__", *_STARTS_A_PROGRAM)
-        session.undo.enter_context(hooks.listening(events, self._hear))
+        session.undo.enter_context(listening.listening(events, self._hear))
 
     def show(self, text: object) -> None:
         if isinstance(text, str | bytes):
@@ -125,7 +123,7 @@ def _only_builds_a_value(text: str, frame: FrameType) -> bool:
     """As ``Vector(1, [2])`` does, where the test has taken ``Vector`` from the module."""
     try:
         nodes = [*ast.walk(compile(text.strip(), __name__, "eval", ast.PyCF_ONLY_AST))]
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    except SyntaxError, ValueError, RecursionError, MemoryError:
         return False
     scope = {**frame.f_builtins, **frame.f_globals, **frame.f_locals}
     named = [scope.get(it.id, id) if isinstance(it, ast.Name) else it for it in nodes]

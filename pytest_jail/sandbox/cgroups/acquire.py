@@ -6,19 +6,19 @@ import os
 
 from pytest_jail.sandbox.cgroups import discovery, leaf
 from pytest_jail.sandbox.cgroups.base import Cgroups
-from pytest_jail.sandbox.estate import Estate
-from pytest_jail.sandbox.failures import failure
+from pytest_jail.sandbox.host.failures import failure
+from pytest_jail.sandbox.host.owned_directories import OwnedDirectories
 
 
-def acquire(chosen: str | None, estate: Estate) -> Cgroups:
+def acquire(chosen: str | None, owned: OwnedDirectories) -> Cgroups:
     """Only a cgroup that was chosen has to work. Otherwise the result may hold no controllers."""
     location = discovery.locate(chosen)
     if location.version == "v1":
         from pytest_jail.sandbox.cgroups.v1 import V1
 
-        cgroups: Cgroups = V1(location.directories, estate)
+        cgroups: Cgroups = V1(location.directories, owned)
     elif location.version == "v2":
-        cgroups = _acquire_v2(location.directories[discovery.UNIFIED], chosen is not None, estate)
+        cgroups = _acquire_v2(location.directories[discovery.UNIFIED], chosen is not None, owned)
     else:
         cgroups = Cgroups()
         cgroups.obstacle = errno.ENOENT
@@ -27,7 +27,7 @@ def acquire(chosen: str | None, estate: Estate) -> Cgroups:
     return cgroups
 
 
-def _acquire_v2(directory: str, chosen: bool, estate: Estate) -> Cgroups:
+def _acquire_v2(directory: str, chosen: bool, owned: OwnedDirectories) -> Cgroups:
     from pytest_jail.sandbox.cgroups import systemd, v2
 
     ceiling = v2.memory_ceiling(directory)
@@ -36,7 +36,7 @@ def _acquire_v2(directory: str, chosen: bool, estate: Estate) -> Cgroups:
             if not systemd.enter_transient_scope():
                 raise PermissionError(errno.EACCES, "systemd manages this cgroup")
             directory = discovery.locate().directories[discovery.UNIFIED]
-        cgroups: Cgroups = v2.V2(directory, estate)
+        cgroups: Cgroups = v2.V2(directory, owned)
     except OSError as error:
         cgroups = Cgroups()
         cgroups.obstacle = error.errno or 0

@@ -52,7 +52,7 @@ def enter_transient_scope() -> bool:
                 timeout=_PATIENCE_SECONDS,
                 check=True,
             )
-    except (OSError, subprocess.SubprocessError):
+    except OSError, subprocess.SubprocessError:
         pass  # where the process is now is all that counts
     with open("/proc/self/cgroup", "rb") as file:
         return f"/{unit}\n".encode() in file.read()

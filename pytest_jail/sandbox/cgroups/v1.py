@@ -7,11 +7,12 @@ from collections.abc import Collection
 from pytest_jail.errors import HostError, JailError
 from pytest_jail.native import linux
 from pytest_jail.native.steps import Step, call
-from pytest_jail.sandbox import cleanup, host
+from pytest_jail.sandbox import host
 from pytest_jail.sandbox.cgroups import discovery
 from pytest_jail.sandbox.cgroups.base import PERIOD_MICROSECONDS, Cgroups, Counters, Write, disks, value_of
-from pytest_jail.sandbox.estate import Estate
-from pytest_jail.sandbox.helper import write_steps
+from pytest_jail.sandbox.host import cleanup
+from pytest_jail.sandbox.host.owned_directories import OwnedDirectories
+from pytest_jail.sandbox.processes.helper import write_steps
 from pytest_jail.verdicts import Limits
 
 #: Version 1 keeps a separate account of socket buffers, and only for a cgroup where this was written.
@@ -21,14 +22,14 @@ _SOCKET_LIMIT = "memory.kmem.tcp.limit_in_bytes"
 class V1(Cgroups):
     version = "v1"
 
-    def __init__(self, directories: dict[str, str], estate: Estate) -> None:
+    def __init__(self, directories: dict[str, str], owned: OwnedDirectories) -> None:
         super().__init__()
         self._directories = directories
         parents = list(dict.fromkeys(directories.values()))
         cleanup.remove_stale_in(parents)
-        for parent, path in zip(parents, estate.declare(parents), strict=True):
+        for parent, path in zip(parents, owned.declare(parents), strict=True):
             try:
-                fd = estate.claim(path, 0o755)
+                fd = owned.claim(path, 0o755)
             except OSError as error:
                 self.obstacle = error.errno or 0
             else:

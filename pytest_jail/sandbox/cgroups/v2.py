@@ -8,18 +8,19 @@ from collections.abc import Collection
 from pytest_jail.errors import JailError
 from pytest_jail.native import linux
 from pytest_jail.native.steps import Step, call
-from pytest_jail.sandbox import cleanup, host
+from pytest_jail.sandbox import host
 from pytest_jail.sandbox.cgroups import discovery, leaf
 from pytest_jail.sandbox.cgroups.base import PERIOD_MICROSECONDS, Cgroups, Counters, Write, disks, value_of
-from pytest_jail.sandbox.estate import Estate
-from pytest_jail.sandbox.failures import failure
+from pytest_jail.sandbox.host import cleanup
+from pytest_jail.sandbox.host.failures import failure
+from pytest_jail.sandbox.host.owned_directories import OwnedDirectories
 from pytest_jail.verdicts import Limits
 
 
 class V2(Cgroups):
     version = "v2"
 
-    def __init__(self, directory: str, estate: Estate) -> None:
+    def __init__(self, directory: str, owned: OwnedDirectories) -> None:
         super().__init__()
         self.memory_ceiling = memory_ceiling(directory)
         # The kernel resets a peak only for the descriptor that asked.
@@ -27,8 +28,8 @@ class V2(Cgroups):
         cleanup.remove_stale_in([directory])
         offered = host.read(f"{directory}/cgroup.controllers").decode().split()
         controllers = [name for name in ("memory", "pids", "cpu", "io") if name in offered]
-        [path] = estate.declare([directory])
-        fd = estate.claim(path, 0o755)
+        [path] = owned.declare([directory])
+        fd = owned.claim(path, 0o755)
         with leaf.locked(directory):
             leaf.enable(directory, controllers)
         if controllers:

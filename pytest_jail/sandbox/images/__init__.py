@@ -1,15 +1,11 @@
 """Root filesystems from tarballs, OCI image layouts and ``docker save`` archives.
 
-Every start of a jail imports this module, so it imports the rest only when there is an image to read.
+A jail with a rootfs imports this module and cache.py. The rest loads only when there is an image to unpack.
 """
 
 import os
 
-from pytest_jail.errors import JailError
-
-
-class ImageError(JailError):
-    """An image is corrupt, too large or not for this machine, or could not be unpacked."""
+from pytest_jail.errors import ImageError
 
 
 class blaming:
@@ -44,12 +40,3 @@ def image_version(path: str) -> list[str]:
     """Differs once the archive at ``path`` has changed, or the index of the layout there."""
     files = (path, f"{path}/index.json", f"{path}/manifest.json")
     return [file_version(os.stat(it)) for it in files if os.path.isfile(it)]
-
-
-def root_directory(path: str) -> str:
-    """The directory that holds the files of ``path``: itself, or else its place in the cache."""
-    if os.path.isdir(path) and not holds_image(path):
-        return path
-    from pytest_jail.sandbox.images.cache import cached_root
-
-    return cached_root(path)

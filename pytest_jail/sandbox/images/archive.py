@@ -11,16 +11,12 @@ import sys
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator
+from compression import zstd
 from typing import IO, Any, cast
 
 from pytest_jail import values
-from pytest_jail.sandbox.images import ImageError
+from pytest_jail.errors import ImageError
 from pytest_jail.text import format_size
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 LIMIT_VARIABLE = "PYTEST_JAIL_IMAGE_LIMIT"
 DEFAULT_LIMIT = 16 << 30

@@ -13,15 +13,21 @@ import stat
 import time
 from collections.abc import Callable
 
-from pytest_jail.sandbox.images import ImageError, blaming, file_version
+from pytest_jail.errors import ImageError
+from pytest_jail.sandbox.images import blaming, file_version, holds_image
 
 _VERSION = "v1"
 #: A file that changed this lately could change again without its times showing it.
 _SETTLING_NS = 2 * 10**9
 
 
-def cached_root(source: str) -> str:
-    """The root of an archive or layout. An archive seen before is not even opened."""
+def root_directory(source: str) -> str:
+    """The directory that holds the files of ``source``: itself, or else its place in the cache.
+
+    An archive that was seen before is not even opened.
+    """
+    if os.path.isdir(source) and not holds_image(source):
+        return source
     with contextlib.suppress(OSError):
         cache = _open_cache()
         root = f"{cache}/{os.readlink(f'{cache}/files/{file_version(os.stat(source))}')}/root"
@@ -98,7 +104,7 @@ def _fill(entry: str, build: Callable[[str], None]) -> str:
 
     import fcntl
 
-    from pytest_jail.sandbox.cleanup import remove_directory
+    from pytest_jail.sandbox.host.cleanup import remove_directory
 
     with open(f"{entry}.lock", "wb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -2,13 +2,14 @@
 
 import hashlib
 import io
-import json
 import os
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from pytest_jail.sandbox.images import ImageError
+from pytest_jail.errors import ImageError, SettingError
+from pytest_jail.sandbox import json_fields
+from pytest_jail.sandbox.json_fields import Fields
 
 _INDEXES = (
     "application/vnd.oci.image.index.v1+json",
@@ -55,10 +56,8 @@ def find_layers(directory: str, tag: str | None = None) -> list[Layer]:
         if os.path.lexists(f"{directory}/manifest.json"):
             return store.docker_layers(tag)
         return store.oci_layers(tag)
-    except KeyError as error:
-        raise ImageError(f"its index, manifest or configuration lacks the field {error}") from None
-    except (TypeError, AttributeError) as error:
-        raise ImageError(f"its index, manifest or configuration is malformed ({error})") from None
+    except SettingError as error:
+        raise ImageError(f"its index, manifest or configuration is malformed: {error}") from None
 
 
 def _checked(digest: str) -> str:
@@ -92,55 +91,58 @@ class _Store:
         self._indexes = 0
 
     def docker_layers(self, tag: str | None) -> list[Layer]:
-        images = [(image.get("RepoTags") or [], image) for image in self._load("manifest.json")]
-        image = _choose(images, tag)
-        named = re.fullmatch(r"(?:.*[/:])?([0-9a-f]{64})(?:\.json)?", image["Config"])
-        configuration = self._load(image["Config"], f"sha256:{named[1]}" if named else None)
-        return self._pair([(self._find(name), None) for name in image["Layers"]], configuration)
+        listed = Fields({"images": self._load("manifest.json")}).sections("images")
+        image = Fields(_choose([(it.items("RepoTags", str), it.fields) for it in listed], tag))
+        named = re.fullmatch(r"(?:.*[/:])?([0-9a-f]{64})(?:\.json)?", image.text("Config"))
+        configuration = Fields(self._load(image.text("Config"), f"sha256:{named[1]}" if named else None))
+        return self._pair([(self._find(name), None) for name in image.items("Layers", str)], configuration)
 
     def oci_layers(self, tag: str | None) -> list[Layer]:
-        if not (version := self._load("oci-layout")["imageLayoutVersion"]).startswith("1."):
+        if not (version := Fields(self._load("oci-layout")).text("imageLayoutVersion")).startswith("1."):
             raise ImageError(f"its layout has the version {version!r}, and only 1 is known")
         images = [
-            ([name] if (name := (entry.get("annotations") or {}).get(_TAG)) else [], manifest)
-            for entry in self._load("index.json")["manifests"] or []
-            if (manifest := next(self._manifests(entry), None))
+            ([name] if (name := entry.section("annotations").get(_TAG, str)) else [], digest)
+            for entry in Fields(self._load("index.json")).sections("manifests")
+            if (digest := next(self._manifests(entry), None))
         ]
         manifest = self._load_blob(_choose(images, tag))
         blobs: list[tuple[str, str | None]] = []
-        for layer in manifest["layers"] or []:
-            if not re.fullmatch(_LAYER, layer["mediaType"]):
-                raise ImageError(f"a layer has the unsupported media type {layer['mediaType']!r}")
-            path = self._find(self._blob(layer["digest"]))
-            if (size := os.path.getsize(path)) != layer["size"]:
-                raise ImageError(
-                    f"it is truncated or corrupt: {layer['digest']} has {size} bytes, not {layer['size']!r}"
-                )
-            blobs.append((path, layer["digest"]))
-        return self._pair(blobs, self._load_blob(manifest["config"]["digest"]))
+        for layer in manifest.sections("layers"):
+            kind, digest, wanted = layer.text("mediaType"), layer.text("digest"), layer.get("size", int)
+            if not re.fullmatch(_LAYER, kind):
+                raise ImageError(f"a layer has the unsupported media type {kind!r}")
+            path = self._find(self._blob(digest))
+            if (size := os.path.getsize(path)) != wanted:
+                raise ImageError(f"it is truncated or corrupt: {digest} has {size} bytes, not {wanted!r}")
+            blobs.append((path, digest))
+        return self._pair(blobs, self._load_blob(manifest.section("config").text("digest")))
 
-    def _manifests(self, descriptor: Any) -> Iterator[str]:
+    def _manifests(self, descriptor: Fields) -> Iterator[str]:
         """The digests of the manifests for this machine. The specification says to take the first."""
-        platform = descriptor.get("platform")
-        if platform and (platform["os"], platform["architecture"]) != ("linux", _architectures()[0]):
+        platform, kind = descriptor.section("platform"), descriptor.text("mediaType")
+        if platform.fields and (platform.text("os"), platform.text("architecture")) != (
+            "linux",
+            _architectures()[0],
+        ):
             return
-        if descriptor["mediaType"] in _MANIFESTS and not descriptor.get("artifactType"):
-            yield descriptor["digest"]
-        elif descriptor["mediaType"] in _INDEXES:
+        if kind in _MANIFESTS and not descriptor.get("artifactType", str):
+            yield descriptor.text("digest")
+        elif kind in _INDEXES:
             self._indexes += 1
             if self._indexes > _MOST_INDEXES:
                 raise ImageError(f"it has more than {_MOST_INDEXES} nested indexes")
-            for entry in self._load_blob(descriptor["digest"])["manifests"]:
+            for entry in self._load_blob(descriptor.text("digest")).sections("manifests"):
                 yield from self._manifests(entry)
 
-    def _pair(self, blobs: list[tuple[str, str | None]], configuration: Any) -> list[Layer]:
-        system, architecture = configuration["os"], configuration["architecture"]
+    def _pair(self, blobs: list[tuple[str, str | None]], configuration: Fields) -> list[Layer]:
+        system, architecture = configuration.text("os"), configuration.text("architecture")
         if system != "linux" or architecture not in _architectures():
             built_for = f"{system}/{architecture}"
             raise ImageError(f"it is for {built_for!r}, and this machine is linux/{_architectures()[0]}")
-        if (kind := configuration["rootfs"]["type"]) != "layers":
+        rootfs = configuration.section("rootfs", required=True)
+        if (kind := rootfs.text("type")) != "layers":
             raise ImageError(f"its rootfs has the unknown type {kind!r}")
-        diff_ids = configuration["rootfs"]["diff_ids"] or []
+        diff_ids = rootfs.items("diff_ids", str)
         if len(diff_ids) != len(blobs):
             raise ImageError(f"its manifest has {len(blobs)} layers, and its configuration {len(diff_ids)}")
         return [Layer(*blob, _checked(diff_id)) for blob, diff_id in zip(blobs, diff_ids, strict=True)]
@@ -156,8 +158,8 @@ class _Store:
             raise ImageError(f"{name!r} leads outside the image")
         return path
 
-    def _load_blob(self, digest: str) -> Any:
-        return self._load(self._blob(digest), digest)
+    def _load_blob(self, digest: str) -> Fields:
+        return Fields(self._load(self._blob(digest), digest))
 
     def _load(self, name: str, digest: str | None = None) -> Any:
         path = self._find(name)
@@ -167,6 +169,6 @@ class _Store:
             if digest:
                 verify(file, digest)
             try:
-                return json.load(file)
-            except (ValueError, RecursionError) as error:
-                raise ImageError(f"{name!r} is not valid JSON ({error})") from None
+                return json_fields.load(file.read(), _LARGEST_DOCUMENT)
+            except SettingError as error:
+                raise ImageError(f"{name!r}: {error}") from None

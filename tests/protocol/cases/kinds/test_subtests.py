@@ -1,7 +1,5 @@
 import pytest
 
-pytestmark = pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came with pytest 9")
-
 
 def test_some_fail(subtests):
     print("before")

@@ -1,0 +1,1 @@
+"""Running the tests on one solution, and watching how they use it."""

@@ -1,0 +1,1 @@
+"""Interpreters that wait to be forked into jails, and making that cheap."""

@@ -1,0 +1,1 @@
+"""Reading the OCI runtime specification's files."""

@@ -1,0 +1,380 @@
+"""One single-use jail. plan.py has the map of its processes."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from pytest_jail.errors import JailError
+from pytest_jail.native import linux, portable, requests
+from pytest_jail.native.steps import MOST_RECEIVED, Program, Register, call, received
+from pytest_jail.sandbox import network
+from pytest_jail.sandbox.cgroups import estimates
+from pytest_jail.sandbox.host.failures import failure, step_failure
+from pytest_jail.sandbox.limits import limits_for, require
+from pytest_jail.sandbox.metering import Metered
+from pytest_jail.sandbox.plan import NAME, Order, Plan
+from pytest_jail.sandbox.processes import entry
+from pytest_jail.sandbox.processes.descriptors import Kept
+from pytest_jail.sandbox.processes.init import PATIENCE_MILLISECONDS, Init, is_readable
+from pytest_jail.sandbox.processes.process import Process
+from pytest_jail.sandbox.spec import Spec
+from pytest_jail.settings import Settings
+from pytest_jail.verdicts import Limits
+
+_EMPTY = requests.encode(requests.EMPTY)
+_NOTHING_KEPT = Kept()
+_KILL_ALL = Program([call("kill", -1, linux.SIGKILL, tolerate=[errno.ESRCH])])
+#: A file's times come from a clock that lags by up to this much.
+_COARSEST_TICK_NS = 20_000_000
+_PLACEHOLDER = NAME.encode()
+
+
+class Overlay(NamedTuple):
+    target: str
+    #: A descriptor that the jail owns. Its content is hostile.
+    upper: int
+    #: Directories on the host, top first.
+    lowers: tuple[str, ...]
+
+
+class OpenJail(Metered):
+    """A jail with nothing in it but its init. Any thread may call its methods."""
+
+    def __init__(self, spec: Spec, limits: Limits, plan: Plan, order: Order, release: Callable[[Plan], None]):
+        super().__init__(plan.cgroups, order.name, order.limits)
+        self.spec, self.settings = spec, spec.settings
+        self.hostname = spec.settings.hostname or order.name
+        self.home = plan.home
+        self.paused = False
+        self._opened_ns = time.time_ns()
+        self._plan, self._init, self._release = plan, Init(order.socket), release
+        self._owner = os.getpid()
+        self._fds: list[int] = []
+        self._keeps_descriptors = False
+        self._root: int | None = None
+        self._overlays: tuple[Overlay, ...] = ()
+        try:
+            reply = self._init.reply()
+            self._fds += reply.fds
+            if reply.kind != requests.DONE:
+                raise step_failure(order.steps, reply, "create namespaces")
+            if len(reply.fds) < 2:
+                raise failure("open another jail", "", errno.EMFILE)
+            self._pidfd, self._layer, *self._taps = reply.fds
+            if limits != order.limits:
+                self._set_limits(limits)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> OpenJail:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Have the helper kill the jail and remove it. Neither is waited for."""
+        with self._lock:
+            if self._init.closed or os.getpid() != self._owner:
+                return
+            # Whoever lets go of the jail's files last has to free them, which should not be this process.
+            while self._fds:
+                os.close(self._fds.pop())
+            requests.hang_up(self._init.socket)
+            for process in self._processes:
+                if process.returncode is None:
+                    process.end(None)
+            self.cgroups.forget(self.name)
+        self._release(self._plan)
+
+    # Starting processes
+
+    def fork(
+        self, *, env: Mapping[str, str], cwd: str, fds: Mapping[int, int], keep: Kept = _NOTHING_KEPT
+    ) -> Process | None:
+        """Fork this process into the jail. Returns None in the child, which must end with ``os._exit``.
+
+        ``fds`` maps numbers in the jail to descriptors here. Those in ``keep`` stay, and the spec must name
+        its paths. Every other one becomes /dev/null.
+        """
+        from pytest_jail.sandbox.processes import forking, host_libraries
+
+        self._keeps_descriptors |= bool(keep.fds)
+        process = self.invite(lambda request, passed: forking.fork(request, passed, env), cwd, fds, keep)
+        if process is None and self.settings.rootfs:
+            host_libraries.load_host_libraries()
+        return process and self.admit(process)
+
+    def invite(
+        self,
+        forker: Callable[[bytes, list[int]], bool | None],
+        cwd: str,
+        fds: Mapping[int, int],
+        keep: Kept = _NOTHING_KEPT,
+        note: bytes = b"",
+    ) -> Process | None:
+        """Ask for a fork, which is of no use before ``admit``. ``note`` is for its Python.
+
+        ``forker`` carries the request out, or sends it on. If it returns True, this is the fork.
+        """
+        way = self._plan.entry
+        before, after = way.for_fork(tuple(fds), keep, cwd)
+        with self._lock:
+            self._check_room(fds)
+            ours, theirs = requests.socket_pair(with_sender=True)
+            process = self._adopt(ours, 0)
+            process.steps = before, after
+            cgroup = self.cgroups.birthplace(self.name)
+            is_fork = None
+            try:
+                flags = way.namespaces | (0 if cgroup is None else requests.BORN_IN_CGROUP)
+                joining = before.code.replace(_PLACEHOLDER, self.name.encode())
+                passed = [theirs.fileno(), *way.cgroup_fds, *fds.values(), ours.fileno()]
+                passed += (self._init.socket.fileno(), self._pidfd, self._pidfd if cgroup is None else cgroup)
+                is_fork = forker(requests.encode(requests.FORK, joining, after.code, note, flags), passed)
+            finally:
+                if is_fork:  # its number may be another file's by now
+                    theirs.detach()
+                else:
+                    theirs.close()
+                    if cgroup is not None:
+                        os.close(cgroup)
+        return None if is_fork else process
+
+    def admit(self, process: Process) -> Process:
+        """Wait until an invited process is in the jail."""
+        reply = self._init.reply(process.socket)
+        if reply.kind == requests.FAILED:
+            steps = [step for program in process.steps for step in program.steps]
+            blame = "fork into the jail" if reply.step == -1 else "detach from the host's Python executable"
+            raise step_failure(steps, reply, blame)
+        if reply.kind == requests.EXITED:  # a limit too low to start under
+            process.end(reply)
+        else:
+            process.pid, process.host_pid = reply.value, reply.sender
+            if self.is_estimated:
+                process.inherited_bytes = estimates.inherited_bytes(reply.sender)
+        return process
+
+    def spawn(
+        self,
+        argv: Sequence[str | bytes],
+        *,
+        env: Mapping[str, str],
+        cwd: str,
+        fds: Mapping[int, int],
+        umask: int | None = None,
+        terminal: bool = False,
+        as_init: bool = False,
+    ) -> Process:
+        """Start a command that has nothing of this process's. Raises OSError as subprocess would.
+
+        ``terminal`` makes descriptor 0 its controlling terminal. ``as_init`` makes it PID 1, after which the
+        jail starts nothing else and ends with it.
+        """
+        way = self._plan.entry
+        umask = way.umask if umask is None else umask
+        with self._lock:
+            self._check_room(fds)
+            program = way.for_command(
+                tuple(argv), tuple(env.items()), cwd, tuple(fds), umask, terminal, as_init, not self.used
+            )
+            code = program.code.replace(_PLACEHOLDER, self.name.encode())
+            ours, theirs = requests.socket_pair()
+            try:
+                with contextlib.ExitStack() as stack:
+                    stack.callback(theirs.close)
+                    passed, birthplace = [theirs.fileno(), *way.cgroup_fds, *fds.values()], -1
+                    if not as_init and (cgroup := self.cgroups.birthplace(self.name)) is not None:
+                        stack.callback(os.close, cgroup)
+                        passed[1], birthplace = cgroup, 1
+                    self._init.send(
+                        requests.encode(requests.RUN if as_init else requests.SPAWN, code, value=birthplace),
+                        passed,
+                    )
+                self.used = True
+                reply = self._init.await_exec(ours) if as_init else self._init.reply()
+                if reply:
+                    entry.check_start(program, reply, started=reply.kind == requests.DONE and not as_init)
+            except BaseException:
+                ours.close()
+                raise
+            if reply:
+                return self._adopt(ours, reply.value)
+            ours.close()
+            process = self._adopt(requests.Socket(os.dup(self._init.socket.fileno())), 1)
+            process.host_pid = self.pid
+            return process
+
+    def _check_room(self, fds: Mapping[int, int]) -> None:
+        self._init.check_open()
+        if self.paused:
+            raise JailError("the jail is paused; resume it before starting a process")
+        if len(fds) > MOST_RECEIVED - 16:
+            raise JailError(f"cannot pass more than {MOST_RECEIVED - 16} descriptors into a jail")
+
+    def _adopt(self, socket: requests.Socket, pid: int) -> Process:
+        self.used = True
+        process = Process(socket, pid, None, self._signal)
+        self._processes = [*(it for it in self._processes if it.returncode is None), process]
+        return process
+
+    def open_terminal(self) -> tuple[int, int]:
+        """A master and its slave from the jail's own devpts, for the caller to close."""
+        flags = os.O_RDWR | os.O_NOCTTY | os.O_CLOEXEC
+        opening = call("openat", linux.AT_FDCWD, "/dev/pts/ptmx", flags, give_back=True, to="open a terminal")
+        with self._lock:
+            [master] = self._init.run(Program([opening]))
+        fcntl.ioctl(master, linux.TIOCSPTLCK, bytes(4))
+        slave = fcntl.ioctl(master, linux.TIOCGPTPEER, flags)
+        if self.settings.user and os.geteuid() == 0:
+            with contextlib.suppress(OSError):  # in a user namespace it is the jail's user's already
+                os.fchown(slave, self.settings.user.uid, -1)
+        return master, slave
+
+    # Controlling what runs
+
+    def _signal(self, pid: int, number: int) -> None:
+        with self._lock:
+            if self._init.closed:
+                return
+            if self._init.replaced:
+                with contextlib.suppress(ProcessLookupError):
+                    portable.pidfd_send_signal(self._pidfd, number)
+            else:
+                with contextlib.suppress(JailError):  # the init's death has killed the process already
+                    self._init.run(Program([call("kill", pid, number, tolerate=[errno.ESRCH])]))
+
+    def kill(self) -> None:
+        """Kill every process but the init, and wait until they are gone. The jail and its files live on."""
+        with self._lock:
+            if self._init.closed:
+                return
+            slowed = (self.limits.cpus or 1) < 1
+            if self.paused:
+                self._signal(-1, linux.SIGKILL)
+                self.resume()
+            if slowed:  # dying takes CPU time too
+                self._signal(-1, linux.SIGKILL)
+                self._write_limits(self.limits, self.limits._replace(cpus=None))
+            if self._init.replaced:
+                self._signal(1, linux.SIGKILL)
+                is_readable(self._pidfd, PATIENCE_MILLISECONDS)
+            else:
+                self._init.send(_EMPTY)
+                self._init.reply()
+            if slowed:
+                self._write_limits(self.limits._replace(cpus=None), self.limits)
+
+    def dismiss(self) -> None:
+        """Like ``kill``, but wait only if a dying process could still hold something of the host's.
+
+        No code runs in the jail afterwards. Freeing a fork's memory takes a millisecond or more.
+        """
+        settings = self.settings
+        shares = self._keeps_descriptors or settings.network == "host" or self.spec.layout
+        # Where usage is estimated, a process's last figures come with its end.
+        if (
+            shares
+            or self.paused
+            or self.is_estimated
+            or any(mount.writable for mount in settings.mounts or ())
+        ):
+            self.kill()
+        else:
+            with self._lock:
+                self._init.run(_KILL_ALL)
+
+    def pause(self) -> None:
+        self._freeze(True)
+        self.cgroups.wait_frozen(self.name)
+
+    def resume(self) -> None:
+        self._freeze(False)
+
+    def _freeze(self, frozen: bool) -> None:
+        require(self.cgroups, "freezer", "needed to pause a jail")
+        with self._lock:
+            self.cgroups.apply(self.name, self.cgroups.freezer_write(frozen))
+            self.paused = frozen
+
+    def update(self, settings: Settings) -> None:
+        """Replace all the adjustable limits with those of ``settings``."""
+        with self._lock:
+            settings = settings.over(self.settings.fixed())
+            self._set_limits(limits_for(self.spec._replace(settings=settings), self.cgroups))
+            self.settings = settings
+
+    def _set_limits(self, limits: Limits) -> None:
+        self._write_limits(self.limits, limits)
+        resized, self.limits = (
+            limits.disk_bytes != self.limits.disk_bytes,
+            limits._replace(disk_bytes=self.limits.disk_bytes),
+        )
+        if resized:
+            context, to = Register(1), "change the disk limit, which must cover what the jail has written"
+            steps = [
+                call("fspick", received(0), ".", linux.FSPICK_CLOEXEC, store=context, give_back=True, to=to)
+            ]
+            for name, value in self._plan.disk_options(limits).items():
+                steps.append(call("fsconfig", context, linux.FSCONFIG_SET_STRING, name, str(value), to=to))
+            steps.append(call("fsconfig", context, linux.FSCONFIG_CMD_RECONFIGURE, to=to))
+            os.close(*self._init.run(Program(steps), [self._layer]))
+            self.limits = limits
+
+    def _write_limits(self, old: Limits, new: Limits) -> None:
+        for write in self.cgroups.writes(old, new):
+            try:
+                self.cgroups.apply(self.name, write)
+            except OSError as error:
+                hint = "; the jail already uses more" if error.errno == errno.EBUSY else ""
+                raise failure(f"set a limit to {write.value}", write.file + hint, error.errno or 0) from None
+
+    # Looking at it
+
+    def refused_ports(self) -> set[int]:
+        """Since the last call. Empty unless the spec is ``tapped``."""
+        return {port for tap in self._taps for port in network.refused_ports(tap)}
+
+    def predates(self, path: str) -> bool:
+        """Whether the host's file at ``path`` may be newer than this jail.
+
+        A directory that the jail has made hides one that the host makes later, whose files then look deleted.
+        """
+        try:
+            return os.lstat(path).st_ctime_ns > self._opened_ns - _COARSEST_TICK_NS
+        except OSError:
+            return False
+
+    def shows(self, path: str) -> bool:
+        """Whether a jail of this kind begins with something at that path."""
+        return self._plan.shows(path)
+
+    def is_disk_full(self) -> bool:
+        space = os.fstatvfs(self._layer)
+        return not space.f_bavail or not space.f_favail
+
+    def root(self) -> int:
+        """The jail's own view of ``/``. The jail owns the descriptor, and its content is hostile."""
+        with self._lock:
+            if self._root is None:
+                opening = call("openat", linux.AT_FDCWD, "/", os.O_PATH | os.O_DIRECTORY, give_back=True)
+                self._fds += self._init.run(Program([opening]))
+                self._root = self._fds[-1]
+            return self._root
+
+    def overlays(self) -> tuple[Overlay, ...]:
+        """The directories whose writes land in the jail's layer, outermost first."""
+        with self._lock:
+            if not self._overlays:
+                staging = f"/proc/{self._plan.helper.pid}/root"
+                for target, upper, lowers in self._plan.overlays:
+                    self._fds.append(os.open(upper, os.O_PATH | os.O_DIRECTORY, dir_fd=self._layer))
+                    paths = tuple(source or staging + staged for source, staged in lowers)
+                    self._overlays += (Overlay(target, self._fds[-1], paths),)
+            return self._overlays

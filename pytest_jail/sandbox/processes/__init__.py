@@ -1,0 +1,1 @@
+"""A jail's processes: the helper, the init, and how a payload enters and gives up its privileges."""
