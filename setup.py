@@ -44,7 +44,7 @@ if sys.platform == "linux":
     setup(
         cffi_modules=[f"{NATIVE}/build.py:builder"],
         cmdclass={"build_ext": BuildWithInit, "build_py": BuildWithRecipes},
-        options={"bdist_wheel": {"py_limited_api": "cp310"}},
+        options={"bdist_wheel": {"py_limited_api": "cp315"}},
     )
 else:
     setup()

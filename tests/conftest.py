@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support import callers
-from support.host import program, require
+from support.host import program
 
 # Or else every run of pytest that the tests start would share one cache.
 os.environ.pop("TOX_ENV_DIR", None)
@@ -33,15 +33,14 @@ def slowness():
 
 @pytest.fixture(scope="session")
 def busybox_root(tmp_path_factory):
-    """A root like Alpine's: busybox behind absolute symlinks, musl, and no Python."""
+    """A root like Alpine's: busybox behind absolute symlinks, no Python, and musl if it is installed."""
     busybox = program("busybox")
-    loaders = list(Path("/lib").glob("ld-musl-*.so.1"))
-    require(loaders, "musl is not installed")
     root = tmp_path_factory.mktemp("busybox") / "root"
     for directory in ("bin", "dev", "etc", "lib", "proc", "root", "run", "sys", "tmp", "usr/bin", "var"):
         (root / directory).mkdir(parents=True)
     shutil.copy(busybox, root / "bin/busybox")
-    shutil.copy(loaders[0], root / "lib")
+    for loader in Path("/lib").glob("ld-musl-*.so.1"):
+        shutil.copy(loader, root / "lib")
     for name in set(subprocess.check_output([busybox, "--list"], text=True).split()) - {"busybox"}:
         (root / "bin" / name).symlink_to("/bin/busybox")
     (root / "var/run").symlink_to("/run")

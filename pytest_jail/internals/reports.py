@@ -6,13 +6,14 @@ from typing import Any
 
 import pytest
 
-from pytest_jail.internals import MODULES, private
+from pytest_jail.internals import private
 
 Section = tuple[str, str, str]
 #: In a serialised subtest's report: its kind, and its message and parameters.
 SUBTEST_KIND, SUBTEST_CONTEXT = "_report_type", "_subtest.context"
 _OWN_FRAMES = tuple(
-    f"pytest_jail.{it}" for it in ("internals", "plugin.run", "plugin.losses", "plugin.channel")
+    f"pytest_jail.{it}"
+    for it in ("internals", "plugin.dispatch", "plugin.run", "plugin.fast", "plugin.losses", "plugin.channel")
 )
 
 
@@ -23,8 +24,6 @@ def sections(item: pytest.Item) -> list[Section]:
 
 def failed_subtests(item: Any, more: int = 0) -> int:
     """How many of the item's subtests have failed, after adding ``more``."""
-    if "_pytest.subtests" not in MODULES:
-        return 0
     counts = item.config.stash.get(private("subtests").failed_subtests_key, None)
     if counts is None:
         return 0

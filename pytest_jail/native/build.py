@@ -25,13 +25,14 @@ builder.cdef(
     int call_on_audit_events(uintptr_t list);
     enum form { FORM_OTHER, FORM_LIST, FORM_DICT, FORM_ITERABLE };
     int find_changed(uintptr_t table, uintptr_t changed, uintptr_t unused);
+    void thaw_objects(uintptr_t list);
     """
 )
 builder.set_source(
     "pytest_jail.native._native",
-    '#include "fork.c"\n#include "audit.c"\n#include "compare.c"\n'
+    '#include "fork.c"\n#include "audit.c"\n#include "compare.c"\n#include "collector.c"\n'
     'static const unsigned char init_program[] = {\n#include "jail-init.inc"\n};',
-    define_macros=[("Py_LIMITED_API", "0x030A0000")],
+    define_macros=[("Py_LIMITED_API", "0x030F0000")],
     libraries=["dl"],
     py_limited_api=True,
 )

@@ -146,7 +146,7 @@ def _add_jailed_tests(config: pytest.Config) -> None:
     if config.pluginmanager.has_plugin(TESTS):
         return
     if sys.platform == "linux":
-        from pytest_jail.plugin.run.dispatch import JailedTests
+        from pytest_jail.plugin.dispatch import JailedTests
 
         config.pluginmanager.register(JailedTests(config), TESTS)
     else:

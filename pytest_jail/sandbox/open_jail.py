@@ -102,7 +102,8 @@ class OpenJail(Metered):
         ``fds`` maps numbers in the jail to descriptors here. Those in ``keep`` stay, and the spec must name
         its paths. Every other one becomes /dev/null.
         """
-        from pytest_jail.sandbox.processes import forking, host_libraries
+        from pytest_jail.sandbox.mounts import host_libraries
+        from pytest_jail.sandbox.processes import forking
 
         self._keeps_descriptors |= bool(keep.fds)
         process = self.invite(lambda request, passed: forking.fork(request, passed, env), cwd, fds, keep)

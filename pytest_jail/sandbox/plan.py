@@ -22,13 +22,13 @@ from pytest_jail.native.steps import ANYTHING, Program, Register, Step, call, re
 from pytest_jail.sandbox import host, network
 from pytest_jail.sandbox.cgroups.base import Cgroups, Write
 from pytest_jail.sandbox.host import Identity
+from pytest_jail.sandbox.host.helper import Helper, write_steps
 from pytest_jail.sandbox.limits import default_memory
 from pytest_jail.sandbox.mounts import mounting
 from pytest_jail.sandbox.mounts.tree import Kind, Node
 from pytest_jail.sandbox.mounts.view import View
 from pytest_jail.sandbox.processes import privileges
 from pytest_jail.sandbox.processes.entry import Entry
-from pytest_jail.sandbox.processes.helper import Helper, write_steps
 from pytest_jail.sandbox.processes.seccomp import profile_text
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import DEFAULT_PIDS, Settings

@@ -218,5 +218,5 @@ def test_a_config_saved_on_windows(template, tmp_path, encoding):
 )
 def test_a_config_that_is_no_json_object(tmp_path, text):
     (tmp_path / "config.json").write_text(text)
-    with pytest.raises(SettingError, match=r"is not valid JSON|expected a JSON object"):
+    with pytest.raises(SettingError, match=r"is not valid JSON|expected an object"):
         read_bundle(str(tmp_path))

@@ -103,7 +103,7 @@ def test_damage(refused, tmp_path):
     refused(whole[:1024] + b"X" + whole[1025:], r"corrupt \(bad checksum\)")
     refused(whole[:1024] + bytes(512) + whole[1024:], "data after the archive's end")
     refused(gzip.compress(whole, 0).replace(b"content", b"CONTENT"), "CRC check failed")
-    refused(tar(member("a", pax_headers={"size": "-1024"})), "corrupt")
+    refused(tar(member("a", pax_headers={"size": "-1024"})), "not a tar archive")
     refused(tar(member("a", pax_headers={"mtime": "inf"})), "cannot create 'a'")
     refused(tar(member("a", pax_headers={"path": "a\0b"})), "cannot create")
     refused(b"<html>404</html>" * 100, "not a tar archive")
@@ -168,14 +168,14 @@ def test_layouts_that_cannot_be_used(tmp_path, refused):
     check("several images (its tags: 'one', 'two')", tagged("one"), tagged("two"))
     check("no image for linux/")
     check("is not a sha256 or sha512 digest", tagged("one") | {"digest": "sha256:../../index.json"})
-    check("lacks the field 'mediaType'", {})
+    check("manifests[0].mediaType: is missing", {})
     check("malformed", 3)
     nested = layout.blob(INDEX, {"manifests": []})
     for _ in range(30):
         nested = layout.blob(INDEX, {"manifests": [nested, nested]})
     check("more than 64 nested indexes", nested)
     (layout.path / "index.json").write_text("[" * 100_000)
-    refused(layout.path, "'index.json' is not valid JSON")
+    refused(layout.path, "'index.json': it is not valid JSON")
 
 
 def test_a_docker_archive_cannot_name_a_file_of_the_host(refused, outside):

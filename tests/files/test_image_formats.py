@@ -78,10 +78,10 @@ def test_extended_attributes(unpacked):
 
 def test_a_plain_directory_is_returned_without_imports(tmp_path):
     code = """
-import sys, pytest_jail.errors, pytest_jail.sandbox
+import collections.abc, contextlib, sys, pytest_jail.errors, pytest_jail.sandbox
 before = set(sys.modules)
 from pytest_jail.sandbox.images.cache import root_directory
-print(root_directory(sys.argv[1]), *set(sys.modules) - before)
+print(root_directory(sys.argv[1]), *sorted(set(sys.modules) - before))
 """
     output = subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True)
     assert output.split() == [str(tmp_path), "pytest_jail.sandbox.images", "pytest_jail.sandbox.images.cache"]

@@ -21,6 +21,7 @@ def disk_space(*snapshots):
     return int(subprocess.check_output(["du", "-csB1", *layers]).split()[-2])
 
 
+@pytest.mark.guest
 def test_branches_start_alike_and_part(busy_jail, jails, project):
     snapshot = take_snapshot(busy_jail)
     frozen = listing(busy_jail, "/data", "/tmp", project)
@@ -61,6 +62,7 @@ def test_100_branches_take_the_space_of_one(jail, jails):
     assert 200_000_000 < one < space(branches) < 1.1 * one
 
 
+@pytest.mark.guest
 def test_snapshots_of_one_jail_share_what_is_unchanged(jail, jails):
     sh(jail, "yes | head -c 5000000 >/data/large; rm /data/removed")
     first = take_snapshot(jail)
@@ -72,6 +74,7 @@ def test_snapshots_of_one_jail_share_what_is_unchanged(jail, jails):
     assert take_snapshot(jails(second), second) is second
 
 
+@pytest.mark.guest
 def test_a_write_through_a_mapping_is_not_missed(jail, jails):
     sh(jail, "echo old >/data/mapped")
     fd = os.open("data/mapped", os.O_RDWR, dir_fd=jail.root())

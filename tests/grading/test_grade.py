@@ -54,7 +54,7 @@ REFUSED = {
     "syntax.py": ("def transfer(:\n", 'bank.py", line 1'),
     "incomplete.py": ("class Account: pass", "cannot import name 'BankError' from 'bank'"),
     "utf16.py": (GOOD.encode("utf-16"), "saved as UTF-16"),
-    "latin1.py": (b"NAME = '\xe9'\n", "'utf-8' codec can't decode"),
+    "latin1.py": (b"NAME = '\xe9'\n", "Non-UTF-8 code"),
     "truncated.zip": (zipped({"bank.py": GOOD})[:-30], "the zip archive is damaged"),
     "two.zip": (zipped({"old/bank.py": GOOD, "new/bank.py": GOOD}), "both new/ and old/ hold bank"),
     "prompts.py": (GOOD + "input('Name? ')", "put such code under `if __name__ == '__main__':`"),

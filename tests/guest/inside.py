@@ -146,13 +146,13 @@ def run_command(job, cgroup):
 
 def relay(pid, ports):
     """Copy output until the command has ended and its pipes are empty. Reap orphans too, as PID 1 must."""
-    status, ended = None, os.pidfd_open(pid)
+    status = None
     while True:
-        ready = select.select([*ports, ended], [], [], 0.05)[0]
-        for pipe in ports.keys() & ready:
+        ready = select.select([*ports], [], [], 0.05)[0]
+        for pipe in ready:
             ports[pipe].write(os.read(pipe, 1 << 16))
             ports[pipe].flush()
-        if status is not None and ready == [ended]:
+        if status is not None and not ready:
             return status if status >= 0 else 128 - status
         with contextlib.suppress(ChildProcessError):
             while (child := os.waitpid(-1, os.WNOHANG))[0]:

@@ -1,7 +1,7 @@
 """Run a command in a QEMU guest that has pure cgroup v2.
 
 The guest sees the host's files at their own paths, and what it writes is thrown away. It has no network.
-The command gets the working directory, PATH and CI, and no input.
+The command gets the working directory, PATH and CI, and no input. The tests stretch their time limits there.
 
     (no flag)          root, in a cgroup that it shares with another process, as in a privileged container
     --user             an ordinary user, in a cgroup delegated to that user
@@ -56,7 +56,8 @@ def write_job(arguments, job):
         "user": arguments.user,
         "systemd": arguments.systemd,
         "cwd": os.getcwd(),
-        "env": {name: os.environ[name] for name in ("PATH", "CI") if name in os.environ},
+        "env": {name: os.environ[name] for name in ("PATH", "CI") if name in os.environ}
+        | {"PYTEST_JAIL_SLOWNESS": "4"},
         "busybox": require("busybox", "busybox-static"),
     }
     (job / "job.json").write_text(json.dumps(description))

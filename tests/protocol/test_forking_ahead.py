@@ -33,6 +33,7 @@ def forks(project, *arguments, **options):
     return int(re.search(r"made (\d+) forks", result.output)[1]), result
 
 
+@pytest.mark.guest
 def test_a_stretch_costs_two_forks_and_each_test_starts_afresh(project):
     count, result = forks(write(project, conftest=COUNTING, test_it=STRETCH))
     assert (count, result.exit_code) == (2, 0)

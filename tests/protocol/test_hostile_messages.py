@@ -12,9 +12,10 @@ import msgpack
 import pytest
 from support.differential import run, write
 
-from pytest_jail.plugin.channel import messages, report_checks, shapes, standins
-from pytest_jail.plugin.channel.encoding import MAX_CONTAINERS, MAX_MESSAGE_BYTES, decode, encode
+from pytest_jail.plugin.channel import messages, report_checks, standins
 from pytest_jail.plugin.channel.output import LiveText
+from pytest_jail.plugin.plain import shapes
+from pytest_jail.plugin.plain.encoding import MAX_CONTAINERS, MAX_MESSAGE_BYTES, decode, encode
 from pytest_jail.sandbox.channel import Channel, Garbled, frame
 
 ESCAPE = "\x1b]0;title\x07\x1b[2J\x9b1m"
@@ -200,7 +201,7 @@ def test_live_output_keeps_only_colours_wherever_it_is_cut(capsysbinary):
 FORGER = """
     import logging, socket, time, warnings
     import pytest
-    from pytest_jail.plugin.channel import encoding
+    from pytest_jail.plugin.plain import encoding
     from pytest_jail.sandbox.channel import frame
 
     def encode(message):

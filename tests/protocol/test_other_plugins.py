@@ -65,7 +65,7 @@ def measured(project):
 @pytest.mark.parametrize(
     ("options", "prefix", "settings"),
     [
-        ("--cov=. --cov-branch --cov-context=test", "", ""),
+        ("--cov=. --cov-branch --cov-context=test", "", "core = ctrace"),  # the default has no contexts
         ("--cov=. -n 2", "", "patch = subprocess"),
         ("", "-m coverage run --source=. --branch", "dynamic_context = test_function\nrelative_files = true"),
     ],

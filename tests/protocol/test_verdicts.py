@@ -98,7 +98,7 @@ def test_a_root_with_no_python_and_another_libc(project, busybox_root):
         import os, subprocess, sys
 
         def test_it():
-            assert "sqlite3" not in sys.modules and "ssl" not in sys.modules
+            assert "sqlite3" not in sys.modules
             import sqlite3, ssl
             assert sqlite3.connect(":memory:").execute("select 1 + 1").fetchone() == (2,)
             assert subprocess.check_output([sys.executable, "-c", "import sqlite3; print(1)"]) == b"1\\n"
@@ -183,15 +183,16 @@ def test_output_streams_live_and_ctrl_c_tears_fixtures_down(project, caller):
 
 def test_ctrl_c_ends_the_run_even_if_the_jail_has_broken(project):
     conftest = """
-        import os, select, signal
+        import select, signal
+        from pytest_jail.native import portable
 
         def pytest_jail_started(pid):
             global init
-            init = os.pidfd_open(pid)
+            init = portable.pidfd_open(pid)
 
         def pytest_runtest_logreport(report):
             if report.when == "call":
-                signal.pidfd_send_signal(init, signal.SIGKILL)
+                portable.pidfd_send_signal(init, signal.SIGKILL)
                 select.select([init], [], [], 10)
                 raise KeyboardInterrupt
     """

@@ -47,7 +47,7 @@ def test_doctor_finds_a_good_host_good(caller):
 
 def test_doctor_notices_guards_that_are_off(caller):
     script = (
-        "import sys; from pytest_jail.cli import main; from pytest_jail.sandbox import privileges;"
+        "import sys; from pytest_jail.cli import main; from pytest_jail.sandbox.processes import privileges;"
         "from pytest_jail.sandbox.cgroups import base, v1, v2;"
         "privileges.filter_steps = privileges.surrender_steps = lambda *_: [];"
         "v1.V1.writes = v2.V2.writes = base.Cgroups.writes;"

@@ -194,7 +194,7 @@ class Ahead:
 
 def pytest_configure(config):
     if config.option.path:
-        from pytest_jail.plugin.run import forking_ahead
+        from pytest_jail.plugin.fast import forking_ahead
 
         # In a short suite, forking ahead would not pay.
         forking_ahead._SHORTEST_STRETCH = forking_ahead._SHORTEST_BARE_STRETCH = 1

@@ -46,6 +46,7 @@ class Lenient(dict):
 VALUES = [
     *(None, True, False, 0, -1, 2**63, 2**64, -(2**200), 1.5, -0.0, math.inf, math.nan, 1 + 2j),
     *("", "é\0\U0001f600", "\ud800", b"\xff", bytearray(b"ab"), ..., NotImplemented, int, ValueError),
+    *(frozendict(), frozendict({"a": [1], (2,): frozendict(b=3)})),
     *([], (), {}, set(), frozenset({1}), [1, 1.0, True, "1", b"1", 10**30], ([()], {(1, 2): {3}})),
     *(range(1, 10**20, 3), slice(1, None, 2), Decimal("1.10"), Decimal("NaN"), Fraction(1, 3)),
     *(dt.date(2020, 2, 29), dt.time(1, 2, 3, 4), dt.timedelta(-1, 2, 3), dt.datetime(2020, 1, 1, fold=1)),

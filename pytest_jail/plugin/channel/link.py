@@ -11,8 +11,8 @@ import termios
 from collections.abc import Sequence
 from typing import Any
 
-from pytest_jail.plugin.channel.encoding import MAX_MESSAGE_BYTES, decode, encode
 from pytest_jail.plugin.channel.messages import Captured, RunTest
+from pytest_jail.plugin.plain.encoding import MAX_MESSAGE_BYTES, decode, encode
 from pytest_jail.sandbox.channel import Channel
 
 #: pytest's word that it is about to read the output pipes, so that empty pipes no longer prove silence.

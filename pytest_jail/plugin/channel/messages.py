@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
 from pytest_jail import errors
-from pytest_jail.plugin.channel.shapes import Either, Names, Raw, Unchecked, conform
+from pytest_jail.plugin.plain.shapes import Either, Names, Raw, Unchecked, conform
 from pytest_jail.sandbox.channel import Garbled
 
 KILLS = {kind.__name__: kind for kind in errors.Killed.__subclasses__()}

@@ -18,8 +18,8 @@ from typing import Any
 import pytest
 
 from pytest_jail.internals import capture
-from pytest_jail.plugin.channel.shapes import COLOUR, harmless
 from pytest_jail.plugin.files.open_files import identity, shared_files
+from pytest_jail.plugin.plain.shapes import COLOUR, harmless
 
 Sink = Callable[[bytes], None]
 

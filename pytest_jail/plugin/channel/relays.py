@@ -14,7 +14,7 @@ import pytest
 
 from pytest_jail.internals import reports
 from pytest_jail.plugin.channel import standins
-from pytest_jail.plugin.channel.shapes import Names, conform, is_plain
+from pytest_jail.plugin.plain.shapes import Names, conform, is_plain
 from pytest_jail.sandbox.channel import Garbled
 
 #: What jails may keep in pytest's cache in one run, which is on the host's disk.

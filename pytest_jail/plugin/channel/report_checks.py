@@ -7,8 +7,8 @@ import pytest
 
 from pytest_jail.internals import reports
 from pytest_jail.internals.reports import SUBTEST_CONTEXT, SUBTEST_KIND
-from pytest_jail.plugin.channel.shapes import Either, Names, conform, is_plain
 from pytest_jail.plugin.compat import known
+from pytest_jail.plugin.plain.shapes import Either, Names, conform, is_plain
 from pytest_jail.sandbox.channel import Garbled
 
 _LONGEST_SECONDS = 10**8

@@ -13,7 +13,7 @@ from typing import Any
 
 import pytest
 
-from pytest_jail.plugin.channel.shapes import Either, conform
+from pytest_jail.plugin.plain.shapes import Either, conform
 
 _LINEAGE = [(str, str)]
 EXCEPTION = [(_LINEAGE, str)]

@@ -6,9 +6,9 @@ from typing import Any
 
 import pytest
 
-from pytest_jail.plugin.channel.encoding import fits
-from pytest_jail.plugin.channel.shapes import Either, conform
 from pytest_jail.plugin.compat import known
+from pytest_jail.plugin.plain.encoding import fits
+from pytest_jail.plugin.plain.shapes import Either, conform
 from pytest_jail.sandbox.channel import Garbled
 
 _KEY = pytest.StashKey["Adapters"]()

@@ -7,8 +7,8 @@ import json
 import sys
 from typing import Any
 
-from pytest_jail.plugin.channel.shapes import Names, conform
 from pytest_jail.plugin.compat.adapters import Adapter
+from pytest_jail.plugin.plain.shapes import Names, conform
 
 _GOOD = (None, "passed", "skipped")
 

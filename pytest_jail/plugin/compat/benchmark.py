@@ -7,8 +7,8 @@ from array import array
 from types import SimpleNamespace
 from typing import Any
 
-from pytest_jail.plugin.channel.shapes import Either, Names, conform
 from pytest_jail.plugin.compat.adapters import Adapter
+from pytest_jail.plugin.plain.shapes import Either, Names, conform
 from pytest_jail.sandbox.channel import Garbled
 
 #: A function's file, line and name, its two counts of calls, and its own and cumulative time.

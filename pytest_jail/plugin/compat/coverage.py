@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from pytest_jail.plugin.channel.shapes import Either, Names, Raw, conform
+from pytest_jail.plugin.plain.shapes import Either, Names, Raw, conform
 
 #: The context, whether these are arcs, the numbers for each file, and each file's tracing plugin.
 _MEASURED = (Either(None, Raw), bool, [(Raw, [int])], Names(str))

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_jail.plugin.channel.shapes import Either, Raw, conform, harmless
 from pytest_jail.plugin.compat.adapters import Adapter, CannotCarry
+from pytest_jail.plugin.plain.shapes import Either, Raw, conform, harmless
 from pytest_jail.sandbox.host import within
 
 _KINDS = ("Replace", "Delete", "ListInsert", "DictInsert", "CallArg", "RequiredImport", "CategoryChange")

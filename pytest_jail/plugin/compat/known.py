@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pluggy
 import pytest
 
-from pytest_jail.plugin.channel.shapes import Either
+from pytest_jail.plugin.plain.shapes import Either
 from pytest_jail.settings import Settings
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import pytest
 
-from pytest_jail.plugin.channel.shapes import conform
 from pytest_jail.plugin.compat.adapters import Adapter
+from pytest_jail.plugin.plain.shapes import conform
 
 
 class Memray(Adapter):

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from pytest_jail.plugin.channel.shapes import Either, Names, conform
 from pytest_jail.plugin.compat.adapters import Adapter
+from pytest_jail.plugin.plain.shapes import Either, Names, conform
 
 _TEXT = Either(None, str)
 _STEP = {"name": str, "type": str, "keyword": str, "line_number": int, "failed": bool, "duration": float}

@@ -10,8 +10,8 @@ from typing import Any
 
 import pytest
 
-from pytest_jail.plugin.channel.shapes import Either, Names, Raw, conform, harmless
 from pytest_jail.plugin.compat.adapters import Adapter, CannotCarry
+from pytest_jail.plugin.plain.shapes import Either, Names, Raw, conform, harmless
 from pytest_jail.sandbox.channel import Garbled
 from pytest_jail.sandbox.host import within
 

@@ -63,14 +63,16 @@ class SpareWatchdog:
     def _cancel(self) -> None:
         self._cancelled.set()
 
-    def _arm(self, timeout: float, repeat: bool = False, file: Any = None, exit: bool = False) -> None:
+    def _arm(
+        self, timeout: float, repeat: bool = False, file: Any = None, exit: bool = False, **options: Any
+    ) -> None:
         self._cancel()
         self._cancelled = cancelled = threading.Event()
         file = sys.stderr if file is None else file
 
         def watch() -> None:
             while not cancelled.wait(timeout):
-                faulthandler.dump_traceback(file)
+                faulthandler.dump_traceback(file, **options)
                 if exit:
                     os._exit(1)
                 if not repeat:

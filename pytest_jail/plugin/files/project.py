@@ -19,7 +19,7 @@ from pytest_jail.sandbox.host import within
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "tox.ini", "pytest.ini", ".git", ".hg")
 _TEST_FOLDER = re.compile(r"(.+[-_]|unit|py)?test(s|ing)?|tests?[-_].+|specs?", re.IGNORECASE)
 _IMPORT = re.compile(
-    rb"\bfrom[ \t]+(\w+)[\w.]*[ \t]+import\b|(?:^|[:;])[ \t]*import[ \t]+([\w., \t]+)"
+    rb"\bfrom[ \t]+(\w+)[\w.]*[ \t]+import\b|(?:^|[:;])[ \t]*(?:lazy[ \t]+)?import[ \t]+([\w., \t]+)"
     rb"""|\b(?:importorskip|import_module|patch|setattr)\(\s*["'](\w+)""",
     re.MULTILINE,
 )

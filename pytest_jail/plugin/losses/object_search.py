@@ -49,9 +49,7 @@ def reads_of(code: types.CodeType, after: int = -1) -> Reads:
             continue
         if it.opname.startswith(_LOADS_A_VARIABLE) and following.argval != "clear":
             variables.update(it.argval if isinstance(it.argval, tuple) else [it.argval])
-        elif it.opname in ("LOAD_ATTR", "LOAD_METHOD") or (
-            it.opname == "LOAD_CONST" and type(it.argval) is str
-        ):
+        elif it.opname == "LOAD_ATTR" or (it.opname == "LOAD_CONST" and type(it.argval) is str):
             attributes.add(it.argval)  # a string may be a name for getattr
         elif isinstance(it.argval, types.CodeType):
             inner = reads_of(it.argval)
@@ -60,7 +58,7 @@ def reads_of(code: types.CodeType, after: int = -1) -> Reads:
             checks |= inner.checks
         checks |= following.opname == "RAISE_VARARGS" and bool(following.arg)
         checks |= it.opname == "STORE_ATTR" and it.argval == "exitstatus"
-        checks |= it.opname in ("LOAD_ATTR", "LOAD_METHOD") and bool(_CHECKING.fullmatch(it.argval))
+        checks |= it.opname == "LOAD_ATTR" and bool(_CHECKING.fullmatch(it.argval))
     return Reads(frozenset(variables), frozenset(attributes), checks)
 
 
@@ -219,9 +217,10 @@ class Snapshot:
             self._note(reads, frame.f_globals, depth)
         else:  # such as pytest's own fixture around tearDownClass
             found = [(name, it) for name, it in found if callable(it) or type(it) is types.CellType]
-        # An open ``with`` block has left its manager's __exit__ on the stack.
-        exits = [it for it in stack if type(it) is types.MethodType and it.__name__ == "__exit__"]
-        found += [(type(it.__self__).__name__, it) for it in exits]
+        # An open ``with`` block has left its manager's __exit__ on the stack, and then the manager.
+        for function, manager in itertools.pairwise(stack):
+            if type(function) is types.FunctionType and function.__name__ == "__exit__":
+                found.append((type(manager).__name__, types.MethodType(function, manager)))
         self._queue += ((name, it, depth, False) for name, it in found)
 
     def _visit_instance(self, label: str, value: Any, depth: int, whole: bool) -> None:

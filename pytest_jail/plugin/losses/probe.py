@@ -109,7 +109,11 @@ class _Variables(dict[bytes, bytes]):
 
     def __delitem__(self, name: bytes) -> None:
         super().__delitem__(name)
-        self.probe.on_removal(name, _get_frame(1))
+        self.probe.on_removal(frozenset([name]), _get_frame(1))
+
+    def clear(self) -> None:
+        super().clear()
+        self.probe.on_removal(self.probe.withheld, _get_frame(1))
 
 
 def _callers(frame: FrameType | None) -> tuple[set[str], FrameType | None]:
@@ -157,11 +161,11 @@ class Probe:
             place = f"{file.rpartition('/')[2]}:{frame.f_lineno}" if self._is_own(file) else None
             self._reads[text] = self._reads.get(text) or place
 
-    def on_removal(self, name: bytes, frame: FrameType | None) -> None:
-        through, frame = _callers(frame)
+    def on_removal(self, names: frozenset[bytes], frame: FrameType | None) -> None:
+        _, frame = _callers(frame)
         is_undoing = frame and frame.f_back and frame.f_back.f_code.co_name == "_unpatch_dict"
         if not is_undoing:  # unittest.mock.patch.dict empties the mapping before it restores it
-            self.withheld = frozenset() if "clear" in through else self.withheld - {name}
+            self.withheld -= names
 
     def _is_own(self, file: str) -> bool:
         name = file.rpartition("/")[2]

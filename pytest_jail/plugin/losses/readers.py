@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_jail.internals import fixtures, hooks
-from pytest_jail.plugin.channel.shapes import Either, conform
 from pytest_jail.plugin.compat import known
 from pytest_jail.plugin.losses.object_search import Search, Snapshot
+from pytest_jail.plugin.plain.shapes import Either, conform
 
 LAST_HOOKS = ("pytest_sessionfinish", "pytest_terminal_summary", "pytest_unconfigure")
 _LOST = [(int, [str], Either(None, str))]

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from pytest_jail.plugin.channel.shapes import Either, Raw, conform, harmless
+from pytest_jail.plugin.plain.shapes import Either, Raw, conform, harmless
 from pytest_jail.sandbox import network
 from pytest_jail.sandbox.host import within
 from pytest_jail.sandbox.mounts.view import SYSTEM_DIRECTORIES

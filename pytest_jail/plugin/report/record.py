@@ -192,7 +192,7 @@ class Recorder:
 
 
 def _has_files(directory: int) -> bool:
-    from pytest_jail.sandbox.layers.safe_files import list_directory
+    from pytest_jail.sandbox.images.safe_files import list_directory
 
     try:
         return not all(name.startswith(_BY_PRODUCTS) for name in list_directory(directory))

@@ -11,12 +11,12 @@ import pytest
 from pytest_jail.deadline import Deadline
 from pytest_jail.errors import JailError
 from pytest_jail.plugin.channel import messages
-from pytest_jail.plugin.channel.encoding import MAX_MESSAGE_BYTES, decode, encode
 from pytest_jail.plugin.channel.keyboard import Console
 from pytest_jail.plugin.channel.link import READING, Link
 from pytest_jail.plugin.channel.output import Streams
 from pytest_jail.plugin.compat import generators
 from pytest_jail.plugin.compat.known import Route
+from pytest_jail.plugin.plain.encoding import MAX_MESSAGE_BYTES, decode, encode
 from pytest_jail.plugin.run.inherited import Inherited
 from pytest_jail.plugin.run.state import CURRENT_TEST, Run
 from pytest_jail.sandbox.channel import Channel, Garbled

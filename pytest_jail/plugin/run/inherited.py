@@ -18,7 +18,7 @@ class Inherited:
     def __init__(self, timers: Timers) -> None:
         self._has_lost_watchdog = timers.may_leave_a_watchdog()
         self._random = random.getstate()
-        # Since Python 3.12 a fork forgets the current event loop, which a wide fixture may have set.
+        # A fork forgets the current event loop, which a wide fixture may have set.
         self._policy: Any = getattr(sys.modules.get("asyncio.events"), "_event_loop_policy", None)
         self._loops = getattr(self._policy, "_local", None)
 

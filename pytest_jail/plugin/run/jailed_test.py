@@ -5,7 +5,6 @@ Each page that Python touches here is copied, so the path of a passing test does
 
 import contextlib
 import functools
-import gc
 import time
 import warnings
 from typing import Any, NamedTuple, NoReturn
@@ -21,7 +20,7 @@ from pytest_jail.plugin.channel.sender import Sender, leave, serve
 from pytest_jail.plugin.compat import generators
 from pytest_jail.plugin.config.selection import settings_for
 from pytest_jail.plugin.losses.changed_records import Records
-from pytest_jail.plugin.run.garbage import Garbage
+from pytest_jail.plugin.run.garbage import Garbage, freeze_inherited
 from pytest_jail.plugin.run.state import Run
 from pytest_jail.settings import Settings
 
@@ -40,8 +39,7 @@ class BegunSetup(NamedTuple):
 
 class Inside:
     def __init__(self, run: Run, link: Link, streams: Streams, item: pytest.Item) -> None:
-        # pytest's garbage is not ours to finalize, and a collection would copy every page of the heap.
-        gc.freeze()
+        freeze_inherited()
         self._run = run
         self._link = link
         self._streams = streams

@@ -141,8 +141,9 @@ class TestReceiver(Receiver):
         when = report.when
         if when != self.phase:
             raise Garbled(f"a report out of order, where that of the {self.phase or 'next test'} was due")
-        if self.is_asked and not self.child.watch.fired:  # the jail stands still, so a kill is this phase's
-            self.child.watch.sample()
+        if self.is_asked and not self._killed_in:  # the jail waits for our answer, so it has got no further
+            if not self.child.watch.fired:
+                self.child.watch.sample()
             self._killed_in = when if self.child.watch.fired else None
         self.phases[when], self._since = report, time.time()
         self.logged.clear()

@@ -6,8 +6,8 @@ import pytest
 
 from pytest_jail import internals
 from pytest_jail.internals import capture, xdist
-from pytest_jail.plugin.channel.encoding import decode
 from pytest_jail.plugin.losses.endings import EndingReceiver
+from pytest_jail.plugin.plain.encoding import decode
 from pytest_jail.plugin.worker.distribution import KEY
 from pytest_jail.plugin.worker.outbox import BATCH
 

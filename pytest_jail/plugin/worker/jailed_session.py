@@ -1,6 +1,5 @@
 """The jail's side: an ordinary worker's session, whose events go to the supervisor as plain data."""
 
-import gc
 import io
 import os
 import warnings
@@ -15,11 +14,12 @@ from pytest_jail.plugin.channel import messages
 from pytest_jail.plugin.channel.link import Link
 from pytest_jail.plugin.channel.output import Streams
 from pytest_jail.plugin.channel.sender import Sender, leave
-from pytest_jail.plugin.channel.shapes import is_plain
 from pytest_jail.plugin.compat import workers
 from pytest_jail.plugin.compat.known import OTHER_OUTCOMES
 from pytest_jail.plugin.config import options, selection
 from pytest_jail.plugin.losses.endings import EndingSender
+from pytest_jail.plugin.plain.shapes import is_plain
+from pytest_jail.plugin.run.garbage import freeze_inherited
 from pytest_jail.plugin.worker import distribution
 from pytest_jail.settings import DEFINITIONS
 
@@ -52,7 +52,7 @@ class JailedSession:
     def __init__(
         self, config: Any, worker: Worker, link: Link, streams: Streams, withheld: frozenset[bytes]
     ) -> None:
-        gc.freeze()  # the supervisor's garbage is not ours to finalize
+        freeze_inherited()
         self._config = config
         self._link = link
         #: What xdist would have sent.

@@ -8,7 +8,7 @@ import threading
 from typing import Any
 
 from pytest_jail.internals.xdist import Worker
-from pytest_jail.plugin.channel.encoding import encode
+from pytest_jail.plugin.plain.encoding import encode
 
 #: The event that holds other events, encoded.
 BATCH = "jail_batch"

@@ -219,6 +219,12 @@ KINDS = (
         keyed=True,
     ),
     Kind(
+        frozendict,
+        lambda it: [*frozendict.keys(it), *frozendict.values(it)],
+        lambda cls, parts: frozendict.__new__(cls, _mapping(parts)),
+        keyed=True,
+    ),
+    Kind(
         deque,
         lambda it: [it.maxlen, *deque.__iter__(it)],
         None,

@@ -54,7 +54,8 @@ class Surroundings:
         self._logs = "logging" in imported
         patches.start()
         patches.watch(imported)
-        session.undo.enter_context(listening.listening(("os.putenv", "os.unsetenv"), self._hear_variable))
+        events = ("os.putenv", "os.unsetenv", "os._clearenv")
+        session.undo.enter_context(listening.listening(events, self._hear_variables))
         #: The process's own input, which is not for the module.
         self._real_input = _identity(0)
         self._recursion_limit = sys.getrecursionlimit()
@@ -90,16 +91,20 @@ class Surroundings:
             if callable(patch.original) and address not in _UNCONFINED
         ]
 
-    def _hear_variable(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
-        name, value = os.fsdecode(arguments[0]), os.fsdecode(arguments[1]) if arguments[1:] else None
+    def _hear_variables(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
+        names = [os.fsdecode(arguments[0])] if arguments else list(ENVIRONMENT)
+        value = os.fsdecode(arguments[1]) if arguments[1:] else None
         maker = first_frame_outside(frame, _PLUMBING)
         # Outside a test, an assignment is more likely the runner's own secret than an input.
-        if module_of(maker) in patches.PATCHERS or (self._session.in_test and runs_callers_code(maker)):
-            self._variables[name] = value
-            if self._earlier.setdefault(name, ENVIRONMENT.get(name)) != value:
-                return
-        self._variables.pop(name, None)
-        self._earlier.pop(name, None)
+        is_input = module_of(maker) in patches.PATCHERS or (
+            self._session.in_test and runs_callers_code(maker)
+        )
+        for name in names:
+            if is_input and self._earlier.setdefault(name, ENVIRONMENT.get(name)) != value:
+                self._variables[name] = value
+            else:
+                self._variables.pop(name, None)
+                self._earlier.pop(name, None)
 
     def before(self, session: Peer, values: tuple[object, ...]) -> None:
         told = self._told

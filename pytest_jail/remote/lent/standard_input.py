@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from pytest_jail.native import portable
 from pytest_jail.remote.callers import UNPATCHED, is_callers, is_mock
 from pytest_jail.remote.errors import CannotCross
 from pytest_jail.remote.submission_files import MAX_BYTES
@@ -73,7 +74,7 @@ def rest_of(fd: int) -> bytes:
 
 def descriptor_with(data: bytes) -> int:
     """Inside: a file that holds this, open at its start."""
-    fd = os.memfd_create("input")
+    fd = portable.memfd_create("input")
     with io.FileIO(fd, "w", closefd=False) as file:
         file.write(data)
     os.lseek(fd, 0, os.SEEK_SET)

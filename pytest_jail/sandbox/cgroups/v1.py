@@ -11,8 +11,8 @@ from pytest_jail.sandbox import host
 from pytest_jail.sandbox.cgroups import discovery
 from pytest_jail.sandbox.cgroups.base import PERIOD_MICROSECONDS, Cgroups, Counters, Write, disks, value_of
 from pytest_jail.sandbox.host import cleanup
+from pytest_jail.sandbox.host.helper import write_steps
 from pytest_jail.sandbox.host.owned_directories import OwnedDirectories
-from pytest_jail.sandbox.processes.helper import write_steps
 from pytest_jail.verdicts import Limits
 
 #: Version 1 keeps a separate account of socket buffers, and only for a cgroup where this was written.

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 from pytest_jail.errors import JailError
 from pytest_jail.native import requests
+from pytest_jail.sandbox.mounts.host_libraries import load_host_libraries
 from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.sandbox.processes import forking
-from pytest_jail.sandbox.processes.host_libraries import load_host_libraries
 from pytest_jail.sandbox.processes.init import is_readable
 from pytest_jail.sandbox.processes.process import Process
 from pytest_jail.sandbox.spec import Spec

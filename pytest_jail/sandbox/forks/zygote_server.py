@@ -6,8 +6,8 @@ import os
 import sys
 from typing import NoReturn
 
+from pytest_jail.sandbox.mounts.host_libraries import load_host_libraries
 from pytest_jail.sandbox.processes import forking
-from pytest_jail.sandbox.processes.host_libraries import load_host_libraries
 
 
 def serve(entry: str, own_paths: int) -> NoReturn:

@@ -5,7 +5,7 @@ import os
 from pytest_jail.native import requests
 from pytest_jail.native.steps import Record, call
 from pytest_jail.sandbox.host import cleanup
-from pytest_jail.sandbox.processes.helper import Helper
+from pytest_jail.sandbox.host.helper import Helper
 
 
 def loader_environment() -> dict[str, str]:

@@ -11,9 +11,9 @@ import tarfile
 from collections.abc import Callable
 
 from pytest_jail.errors import ImageError
+from pytest_jail.sandbox.images import safe_files
 from pytest_jail.sandbox.images.archive import Archive, Budget
-from pytest_jail.sandbox.layers import safe_files
-from pytest_jail.sandbox.layers.safe_files import PLAIN_DIRECTORY, WHITEOUT_PREFIX, Attributes
+from pytest_jail.sandbox.images.safe_files import PLAIN_DIRECTORY, WHITEOUT_PREFIX, Attributes
 
 _OPAQUE = ".wh..wh..opq"
 _MOST_SYMLINKS = 40

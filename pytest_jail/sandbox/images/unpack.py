@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator
 
 from pytest_jail.errors import ImageError
 from pytest_jail.sandbox.host.cleanup import remove_directory
-from pytest_jail.sandbox.images import blaming, holds_image
+from pytest_jail.sandbox.images import blaming, holds_image, safe_files
 from pytest_jail.sandbox.images.archive import Archive, Budget
 from pytest_jail.sandbox.images.extraction import Tree
 from pytest_jail.sandbox.images.manifests import Layer, find_layers, verify
-from pytest_jail.sandbox.layers import safe_files
 
 #: What the top of a root holds, and a folder that only encloses one is not called.
 _USUAL = {"bin", "etc", "lib", "opt", "sbin", "usr"}

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from pytest_jail.atomic import replacing
 from pytest_jail.errors import JailError
 from pytest_jail.sandbox.host.cleanup import remove_directory
-from pytest_jail.sandbox.layers import safe_files
+from pytest_jail.sandbox.images import safe_files
 from pytest_jail.sandbox.layers.changes import Mark, compare
 from pytest_jail.sandbox.layers.jail_file import File, Vanished
 from pytest_jail.sandbox.layers.written import PathTest, Written, examine
@@ -30,7 +30,7 @@ def export_layer(jail: OpenJail, path: str | os.PathLike[str]) -> None:
     It is compressed if its name ends in .gz, .tgz, .xz, .zst or .bz2. It appears whole or not at all.
     """
     from pytest_jail.sandbox.images.archive import compressed
-    from pytest_jail.sandbox.images.writer import LayerWriter
+    from pytest_jail.sandbox.layers.writer import LayerWriter
 
     target = os.path.realpath(path)
     if os.path.exists(target) and not os.path.isfile(target):

@@ -12,7 +12,7 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_jail.sandbox.layers import safe_files
+from pytest_jail.sandbox.images import safe_files
 
 _CHUNK = 1 << 18
 _READ_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC

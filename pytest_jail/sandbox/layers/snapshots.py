@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from pytest_jail.sandbox.host.cleanup import remove_directory
-from pytest_jail.sandbox.layers import safe_files
+from pytest_jail.sandbox.images import safe_files
 from pytest_jail.sandbox.layers.export import Copier
 from pytest_jail.sandbox.layers.jail_file import File, Vanished
 from pytest_jail.sandbox.layers.written import Entry, Written, examine, trying_to

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_jail.errors import JailError
 from pytest_jail.sandbox import host
-from pytest_jail.sandbox.layers import safe_files
+from pytest_jail.sandbox.images import safe_files
 from pytest_jail.sandbox.layers.jail_file import File, Vanished
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from pytest_jail.native import requests
 from pytest_jail.sandbox import host
 from pytest_jail.sandbox.mounts import installation
+from pytest_jail.sandbox.mounts.host_libraries import LIBRARIES
 from pytest_jail.sandbox.mounts.installation import FOREIGN_PYTHON
 from pytest_jail.sandbox.mounts.tree import Kind, Tree
-from pytest_jail.sandbox.processes.host_libraries import LIBRARIES
 
 _HOST = os.path.dirname(FOREIGN_PYTHON)
 

@@ -21,8 +21,8 @@ from pytest_jail.native.linux import AT_FDCWD, MS_BIND, MS_NODEV, MS_NOEXEC, MS_
 from pytest_jail.native.steps import ANYTHING, Record, Register, Step, call
 from pytest_jail.sandbox import host
 from pytest_jail.sandbox.host import NOBODY, Identity
+from pytest_jail.sandbox.host.helper import write_steps
 from pytest_jail.sandbox.mounts.tree import Item, Kind, Node, Tree
-from pytest_jail.sandbox.processes.helper import write_steps
 from pytest_jail.sandbox.spec import Filesystem
 
 OWN = "/own"

@@ -1,1 +1,1 @@
-"""A jail's processes: the helper, the init, and how a payload enters and gives up its privileges."""
+"""A jail's processes: its init, and how a payload enters and gives up its privileges."""

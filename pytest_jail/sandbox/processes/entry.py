@@ -16,11 +16,11 @@ from pytest_jail.native.steps import ANYTHING, REPLY, Inline, Program, Record, R
 from pytest_jail.sandbox.cgroups.base import Cgroups
 from pytest_jail.sandbox.host import Identity
 from pytest_jail.sandbox.host.failures import failure, step_failure
+from pytest_jail.sandbox.host.helper import write_steps
 from pytest_jail.sandbox.mounts.installation import FOREIGN_PYTHON
 from pytest_jail.sandbox.mounts.tree import Kind, Tree
 from pytest_jail.sandbox.processes import privileges
 from pytest_jail.sandbox.processes.descriptors import Kept, Reopened
-from pytest_jail.sandbox.processes.helper import write_steps
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.values import Rlimit
 

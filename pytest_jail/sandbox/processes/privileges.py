@@ -8,7 +8,7 @@ from pytest_jail.native import linux
 from pytest_jail.native.steps import Inline, Record, Step, call
 from pytest_jail.sandbox import host
 from pytest_jail.sandbox.host import Identity
-from pytest_jail.sandbox.processes.helper import write_steps
+from pytest_jail.sandbox.host.helper import write_steps
 from pytest_jail.sandbox.processes.seccomp import compile_filter, set_id_filter
 from pytest_jail.settings import Settings
 from pytest_jail.values import CAPABILITIES, RLIMITS, UNLIMITED, Rlimit, User

@@ -23,9 +23,10 @@ from pytest_jail.plugin.channel.link import Link
 from pytest_jail.plugin.channel.output import Streams
 from pytest_jail.plugin.compat.known import ATTEMPT_COUNTERS, Route, package_of
 from pytest_jail.plugin.config.selection import settings_for
-from pytest_jail.plugin.run import forking_in_call, routes, scopes
+from pytest_jail.plugin.fast import forking_in_call, routes
+from pytest_jail.plugin.fast.forking_in_call import InCall
+from pytest_jail.plugin.run import scopes
 from pytest_jail.plugin.run.child import Child, flush_terminal, working_directory
-from pytest_jail.plugin.run.forking_in_call import InCall
 from pytest_jail.plugin.run.inherited import Inherited
 from pytest_jail.plugin.run.jailed_test import Inside
 from pytest_jail.plugin.run.state import Run

@@ -19,11 +19,11 @@ from pytest_jail.errors import JailError
 from pytest_jail.internals import capture, fixtures, hooks, reports
 from pytest_jail.internals.hooks import Methods
 from pytest_jail.plugin.config.selection import settings_for
+from pytest_jail.plugin.fast.forking_ahead import ForkingAhead
 from pytest_jail.plugin.losses.readers import LAST_HOOKS
 from pytest_jail.plugin.run import scopes
 from pytest_jail.plugin.run.attempt import Attempt
 from pytest_jail.plugin.run.child import Child, flush_terminal
-from pytest_jail.plugin.run.forking_ahead import ForkingAhead
 from pytest_jail.plugin.run.jailed_test import BegunSetup, clock
 from pytest_jail.plugin.run.state import Run
 from pytest_jail.settings import Settings

@@ -11,8 +11,8 @@ from typing import IO
 
 from pytest_jail.errors import JailError
 from pytest_jail.sandbox.images.archive import STAMP, VERSION
+from pytest_jail.sandbox.images.safe_files import WHITEOUT_PREFIX, Attributes, harmless_mode
 from pytest_jail.sandbox.layers.jail_file import File, pieces
-from pytest_jail.sandbox.layers.safe_files import WHITEOUT_PREFIX, Attributes, harmless_mode
 
 #: Not all readers know sparse files, so holes are written out unless they outweigh both this and the data.
 _SMALL_HOLES = 1 << 16
