@@ -44,7 +44,8 @@ def main(argv: list[str]) -> int:
     findings = probes.examine(arguments.cgroup)
     try:
         cgroup, rootless, _ = runtime.describe_host(arguments.cgroup)
-    except JailError:  # the findings say why
+    except JailError:
+        # The findings already explain this error.
         cgroup, rootless = None, os.geteuid() != 0
     needed = required.union(probes.PROTECTIONS)
     healthy = all(it.holds for it in findings if it.name in needed)

@@ -157,7 +157,7 @@ def _memory(lab: _Lab) -> bool:
 
 
 def _cpus(lab: _Lab) -> bool:
-    # Not the verdict: a busy machine may give the loop less than its quota anyway.
+    # Judge by CPU time, not by the verdict: a busy machine may give the loop less than its quota anyway.
     finished, outcome = lab.run(lambda: _spin(0.04), Settings(cpus=0.1))
     return finished and outcome.usage.cpu_seconds <= 0.1 * outcome.usage.wall_seconds * 1.2 + 0.025
 

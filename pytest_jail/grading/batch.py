@@ -47,7 +47,8 @@ class Batch:
             files = read_files(self._paths[name], self._store.folder.__eq__)
         except Unreadable as error:
             files = str(error)
-        except OSError as error:  # not the author's fault, so no zero
+        except OSError as error:
+            # A file that we cannot read is not the author's fault, so it must not be recorded as a zero.
             files = self._unread[name] = f"cannot read {error.filename}: {error.strerror}"
         prefix, content = (files, {}) if isinstance(files, str) else ("", files)
         self._fingerprints[name] = fingerprint(self._digest + prefix, content)

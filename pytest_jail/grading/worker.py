@@ -60,7 +60,7 @@ class _Desk:
     def _prepare(self) -> Grader:
         grader = Grader(self._assignment)
         gc.freeze()
-        # Only now, so that the processes which start jails do not inherit the limit.
+        # Set the limit only now, so that the processes which start jails do not inherit it.
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         if soft == resource.RLIM_INFINITY:
             resource.setrlimit(

@@ -56,7 +56,8 @@ class Command:
         self.pid = job.process.pid
         self.stdin, self.stdout, self.stderr = files
         self._job = job
-        self._jail = jail  # a Jail that nothing refers to is closed
+        # Keep the Jail alive: it closes itself when nothing refers to it.
+        self._jail = jail
         self._talkers: list[threading.Thread] | None = None
         self._heard: dict[int, Any] = {}
         self._failure: Exception | None = None
@@ -81,23 +82,23 @@ class Command:
     @property
     def returncode(self) -> int | None:
         """None while it runs. A negative number is a signal's."""
-        if not self._job.judged.is_set:
+        if not self._job.judged.is_set():
             return None
         returncode = self._job.process.returncode
         return -signal.SIGKILL if returncode is None else returncode
 
     @property
     def verdict(self) -> Verdict | None:
-        return self._job.outcome.verdict if self._job.judged.is_set else None
+        return self._job.outcome.verdict if self._job.judged.is_set() else None
 
     @property
     def message(self) -> str:
-        return self._job.outcome.message if self._job.judged.is_set else ""
+        return self._job.outcome.message if self._job.judged.is_set() else ""
 
     @property
     def usage(self) -> Usage | None:
         """What the whole jail used while the command ran."""
-        return self._job.outcome.usage if self._job.judged.is_set else None
+        return self._job.outcome.usage if self._job.judged.is_set() else None
 
     def poll(self) -> int | None:
         return self.returncode

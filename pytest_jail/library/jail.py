@@ -1,12 +1,10 @@
 """The public Jail."""
 
-import io
 import os
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from subprocess import PIPE
 from typing import IO, TYPE_CHECKING, Any
 
 from pytest_jail.errors import JailError, SettingError
@@ -18,7 +16,7 @@ from pytest_jail.library.command import Command, open_files
 from pytest_jail.library.job import Arguments, Job, Launch, Word, launch
 from pytest_jail.library.live import LiveJail
 from pytest_jail.library.results import CommandTimedOut, Completed, Event, Stats
-from pytest_jail.library.streams import Codec, Redirection, Streams
+from pytest_jail.library.streams import Redirection, Streams, capture_or_redirect, codec_for, joined
 from pytest_jail.sandbox.mounts.view import private_paths
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import DEFINITIONS, parse_settings
@@ -148,7 +146,7 @@ class Jail:
     ) -> Completed:
         """Run a command to its end, as ``subprocess.run`` does. Output that is not redirected is captured."""
         what = launch(args, shell, cwd, env, umask)
-        codec = _codec(text or universal_newlines, encoding, errors)
+        codec = codec_for(text or universal_newlines, encoding, errors)
         if input is not None:
             if stdin is not None:
                 raise ValueError("stdin and input arguments may not both be used.")
@@ -158,13 +156,13 @@ class Jail:
         streams = Streams()
         try:
             streams.feed(stdin, input)
-            captured = _capture(streams, 1, stdout), _capture(streams, 2, stderr)
+            captured = capture_or_redirect(streams, 1, stdout), capture_or_redirect(streams, 2, stderr)
             job = self._start(what, streams)
         except BaseException:
             streams.close()
             raise
         in_time = job.run(timeout)
-        out, err = (_joined(chunks, codec) for chunks in captured)
+        out, err = (joined(chunks, codec) for chunks in captured)
         job.check()
         if not in_time:
             raise CommandTimedOut(args, timeout or 0, out, err)
@@ -194,7 +192,7 @@ class Jail:
     ) -> Command:
         """Start a command, as ``subprocess.Popen`` does. Output that is not redirected is captured."""
         what = launch(args, shell, cwd, env, umask)
-        codec = _codec(text or universal_newlines, encoding, errors)
+        codec = codec_for(text or universal_newlines, encoding, errors)
         with ExitStack() as undo:
             streams = Streams()
             undo.callback(streams.close)
@@ -382,26 +380,3 @@ def _load_layer(path: FilePath, base: Snapshot | None) -> Snapshot:
     except ValueError as error:
         raise SettingError(f"cannot load a layer: {error}") from None
     return load_layer(found, base)
-
-
-def _codec(text: bool | None, encoding: str | None, errors: str | None) -> Codec | None:
-    if not (text or encoding or errors):
-        return None
-    "".encode(encoding or "utf-8")  # an unknown encoding should fail before the command runs
-    return Codec(encoding or "utf-8", errors)
-
-
-def _capture(streams: Streams, number: int, target: Redirection) -> list[bytes] | None:
-    if target is not None and target != PIPE:
-        streams.redirect(number, target)
-        return None
-    chunks: list[bytes] = []
-    streams.capture(number, chunks.append)
-    return chunks
-
-
-def _joined(chunks: list[bytes] | None, codec: Codec | None) -> Any:
-    if chunks is None:
-        return None
-    data = b"".join(chunks)
-    return codec.reader(io.BytesIO(data)).read() if codec else data

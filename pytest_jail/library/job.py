@@ -52,25 +52,6 @@ def launch(
     )
 
 
-class _Latch:
-    """An Event that is set once, and takes a tenth of the time to make."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._lock.acquire()
-        self.is_set = False
-
-    def set(self) -> None:
-        if not self.is_set:
-            self.is_set = True
-            self._lock.release()
-
-    def wait(self, timeout: float | None = None) -> bool:
-        if not self.is_set and self._lock.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
-            self._lock.release()
-        return self.is_set
-
-
 class Owner(Protocol):
     """The jail and all its commands, as one command needs them."""
 
@@ -93,7 +74,7 @@ class Job:
         self.process = jail.spawn(what.argv, env=env, cwd=what.cwd, fds=streams.fds, umask=what.umask)
         streams.started()
         #: Set when the command has its outcome, and when the job no longer uses the jail.
-        self.judged, self.released = _Latch(), _Latch()
+        self.judged, self.released = threading.Event(), threading.Event()
         self.outcome = Outcome(Verdict.BROKEN, "the command's supervisor failed")
         #: The signals that the caller sent, of which dying is no crash.
         self.sent: set[int] = set()
@@ -112,7 +93,8 @@ class Job:
         self.process.send_signal(signal.SIGKILL, group=True)
 
     def _limit_fired(self) -> None:
-        if self.stopped_by is None:  # or a late look at the counters would kill newer commands
+        # Stop the jail only once. A limit that is noticed late must not kill commands that started since.
+        if self.stopped_by is None:
             self.live.stop(self.watch.fired or Verdict.BROKEN)
 
     def run(self, timeout: float | None) -> bool:
@@ -229,13 +211,13 @@ class Job:
 
     def _go_on(self) -> None:
         try:
-            if not self.judged.is_set:
+            if not self.judged.is_set():
                 self.supervise()
                 self.judged.set()
             self.linger()
             self.flush()
         except (JailError, OSError) as error:
-            if not self.judged.is_set:
+            if not self.judged.is_set():
                 self.outcome = Outcome(Verdict.BROKEN, str(error))
         finally:
             self.abandon()

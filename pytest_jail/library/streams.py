@@ -135,3 +135,26 @@ class Streams:
 def _duplicate(stream: Redirection) -> int:
     assert stream is not None
     return os.dup(stream if isinstance(stream, int) else stream.fileno())
+
+
+def codec_for(text: bool | None, encoding: str | None, errors: str | None) -> Codec | None:
+    if not (text or encoding or errors):
+        return None
+    "".encode(encoding or "utf-8")  # an unknown encoding should fail before the command runs
+    return Codec(encoding or "utf-8", errors)
+
+
+def capture_or_redirect(streams: Streams, number: int, target: Redirection) -> list[bytes] | None:
+    if target is not None and target != PIPE:
+        streams.redirect(number, target)
+        return None
+    chunks: list[bytes] = []
+    streams.capture(number, chunks.append)
+    return chunks
+
+
+def joined(chunks: list[bytes] | None, codec: Codec | None) -> Any:
+    if chunks is None:
+        return None
+    data = b"".join(chunks)
+    return codec.reader(io.BytesIO(data)).read() if codec else data

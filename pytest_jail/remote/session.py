@@ -226,7 +226,8 @@ class Session:
 
     def _outermost(self, verb: str, values: tuple[Any, ...]) -> Any:
         self.note_use()
-        if self.connection is None:  # first, since that looks for patches in more places
+        # Connect first: a new connection widens the search for patches, which the synchronizers then send.
+        if self.connection is None:
             self.connected()
         if len(self._imported) > len(self._imported_here):
             self._import_again(values[0] if verb == "import" else None)

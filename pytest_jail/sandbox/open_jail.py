@@ -82,7 +82,8 @@ class OpenJail(Metered):
         with self._lock:
             if self._init.closed or os.getpid() != self._owner:
                 return
-            # Whoever lets go of the jail's files last has to free them, which should not be this process.
+            # The last process to close the jail's files pays for freeing them. Close ours first, so that the
+            # helper does.
             while self._fds:
                 os.close(self._fds.pop())
             requests.hang_up(self._init.socket)

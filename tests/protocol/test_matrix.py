@@ -150,8 +150,10 @@ def verdicts_on(project, path, cases, *limits):
 def test_every_verdict_has_the_same_phase_and_outcome(project, path, slowness):
     limits = {"memory": "200m", "timeout": 2.5 * slowness, "cpu-time": 0.8 * slowness, "output": "100k"}
     limits |= {"pids": 24, "disk": "16m"}
-    found = verdicts_on(project, path, CASES, *(f"--jail-{name}={it}" for name, it in limits.items()))
-    assert found == {name: it[3:] for name, it in CASES.items()}
+    # An emulated machine has time for each verdict, but not for each phase too.
+    cases = {name: it for name, it in CASES.items() if slowness == 1 or it[5] == "call"}
+    found = verdicts_on(project, path, cases, *(f"--jail-{name}={it}" for name, it in limits.items()))
+    assert found == {name: it[3:] for name, it in cases.items()}
 
 
 @pytest.mark.parametrize("path", PATHS)

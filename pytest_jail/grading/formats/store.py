@@ -106,7 +106,7 @@ class Store:
             }
         os.makedirs(records := os.path.join(self.folder, _RECORDS), exist_ok=True)
         saved = {"version": _RECORD_VERSION, **record._asdict(), "sheet": record.sheet.to_json()}
-        # The record comes last, so that it vouches for the other files.
+        # Write the record last: if it exists, the other files are complete.
         _write({**texts, f"{records}/{name}": json.dumps(saved)})
         self.records[name] = record
 

@@ -85,7 +85,7 @@ def gradescope(name: str, sheet: Sheet) -> str:
         "output_format": "text",
         "extra_data": {"version": VERSION, "status": sheet.status, "forgeable": sheet.forgeable},
     }
-    # With neither a score nor tests, nothing can read it as a zero.
+    # Give neither a score nor tests, so that Gradescope cannot take this result for a zero.
     return json.dumps(result if sheet.trouble else {"score": sheet.score, **result, "tests": tests}) + "\n"
 
 
@@ -104,7 +104,7 @@ def junit(name: str, sheet: Sheet) -> str:
         add(add(suite, "testcase", classname=name, name="grading"), "error", message=_NOT_GRADED)
     for title, answer in zip(sheet.titles(), sheet.answers, strict=True):
         file, _, test = printable(title).partition("::")
-        # A submission could spell a hidden test's input in how long it takes.
+        # Hidden tests show no time: a submission could encode their input in how long it runs.
         seconds = "0" if answer.question.hidden else f"{answer.usage.wall_seconds:.3f}"
         case = add(suite, "testcase", classname=file if test else "hidden", name=test or file, time=seconds)
         # The schema allows properties only on the suite.

@@ -229,7 +229,8 @@ class FreshJails:
         self.item, self._blamed, self._has_verdict = item, False, False
         self._note_place()
         self.remote.rulings.clear()
-        self._seeds.pending.clear()  # the last test's seed may tell what this one's jail must not know
+        # Drop the previous test's seed, from which this test's jail could work out hidden inputs.
+        self._seeds.pending.clear()
         if (spec := self.spec_for(item)) != self.spec:
             self.reset()
             self.spec = spec

@@ -102,7 +102,7 @@ def take_partial_credit(item: pytest.Item) -> float | None:
     if score is None:
         return None
     try:
-        # Not the submission's own object, whose __float__ would choose the score.
+        # Accept only a real number. An object of the submission's could choose the score through __float__.
         is_number = not hasattr(type(score), "_jail_session") and not hasattr(score, "jail_crossing")
         return float(score) if is_number and math.isfinite(score) else 0.0
     except TypeError, OverflowError:

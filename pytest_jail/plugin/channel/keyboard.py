@@ -70,7 +70,7 @@ class Console:
     def __init__(self, config: pytest.Config) -> None:
         self.stdin = capture.real_stdin(config)
         self._is_terminal = os.isatty(self.stdin)
-        # Any test can claim to be a debugger, so the clock stops only where somebody would notice.
+        # Any test can claim to be a debugger, so the timeout pauses only for --pdb, --trace or a terminal.
         asked = config.getoption("usepdb", False) or config.getoption("trace", False)
         self.may_hold_clock = bool(asked or (self._is_terminal and not os.environ.get("CI")))
         self._terminal: tuple[int, int] | None = None

@@ -27,7 +27,8 @@ class Link:
 
     def __init__(self, socket: _socket.socket, pipes: Sequence[int], quiet: bool) -> None:
         self.channel = Channel(socket, MAX_MESSAGE_BYTES)
-        # The socket is looked at last: pytest sends READING before it empties a pipe.
+        # Check the socket last. pytest sends READING before it empties a pipe, so output shows in one or the
+        # other.
         self._signs_of_output = [*pipes, socket.fileno()]
         self._quiet = quiet
         self._pid = self._getpid()

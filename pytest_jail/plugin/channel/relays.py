@@ -96,7 +96,7 @@ def use_cache(config: pytest.Config, key: str, values: list[object]) -> object:
     if not values:
         found = cache.get(key, cache) if is_safe else cache
         return [] if found is cache else [json.dumps(found)]
-    # pytest trusts what it keeps under "cache/".
+    # pytest trusts the keys under "cache/", so a jail may not write to them.
     if not is_safe or parts[0] == "cache" or not is_plain(values):
         return False
     sizes = config.stash.setdefault(_CACHED, {})

@@ -185,7 +185,8 @@ def _check_edit(change: Any, is_in_own_test: bool) -> None:
     for part in [code] if isinstance(code, str) else code:
         for text in [part] if isinstance(part, str) else part:
             try:
-                # Both ways, so that the text cannot close a bracket around it.
+                # Parse it with and without brackets, so that the text cannot close a bracket that is put
+                # around it.
                 expression = ast.parse(text.strip(), mode="eval") and ast.parse(f"({text})", mode="eval")
                 if not is_in_own_test:
                     ast.literal_eval(expression)

@@ -1,6 +1,6 @@
 """The table of other plugins: what each may do in a jail, and what must be carried out for it.
 
-A plugin that is not listed gets the slowest path, and its records are watched: see losses/records.py.
+A plugin that is not listed gets the slowest path, and its records are watched: see losses/changed_records.py.
 """
 
 import os
@@ -31,7 +31,7 @@ class Route(IntEnum):
 
 
 class Files(NamedTuple):
-    """Files that a plugin writes during a test, and that are copied out of the jail: see files.py."""
+    """Files that a plugin writes during a test, and that are copied out of the jail: see written_files.py."""
 
     #: Options that name a folder for the plugin's output.
     folders: tuple[str, ...] = ()

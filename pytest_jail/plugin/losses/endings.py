@@ -79,7 +79,7 @@ class EndingReceiver:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        # A jail can only make the run fail.
+        # A jail's exit status can turn a pass into a failure, and never the reverse.
         if self._status and not session.exitstatus:
             session.exitstatus = self._status if 0 < self._status < 256 else pytest.ExitCode.TESTS_FAILED
         # A plugin that keeps its books from reports has them here too, also those of a jail that was killed.

@@ -145,7 +145,8 @@ class Attempt:
                     self._conclude(receiver, child)
             except KeyboardInterrupt:
                 self.stays = False
-                # The interrupt may have cut a talk with the jail short, and no error of that may replace it.
+                # Ctrl-C may have cut a message in half. An error from that must not replace the
+                # KeyboardInterrupt.
                 with contextlib.suppress(Exception), contextlib.closing(self):
                     child.wind_up(interrupt=True)
                 raise
@@ -201,7 +202,8 @@ class Attempt:
         if call.when == "teardown":
             report.sections = _with_outside_sections(report.sections, reports.sections(self.item))
         if roles.echoes:
-            # The plugins have had their say on this report in the jail, unless we made or changed it.
+            # The plugins already changed this report in the jail, so undo what their second call changes. A
+            # report that we made or changed is new to them, and their changes stay.
             is_theirs = report is from_jail and type(error) not in _OUR_ERRORS
             own = reports.own_fields(report) if is_theirs else {}
             vars(report).update({key: list(it) for key, it in own.items() if type(it) is list})

@@ -47,7 +47,7 @@ class Child:
             owned.callback(self._connection.close)
             owned.callback(self._inner.close)
             self._connection.setblocking(False)
-            # After the streams, which withdraw any shared file that is really pytest's terminal.
+            # This must follow Streams(), which stops sharing any file that is really pytest's terminal.
             self._shared = examine(run.files.descriptors())
             if self._shared.reopened:
                 spec = spec._replace(reopened=self._shared.paths())

@@ -248,7 +248,8 @@ class Inside:
     def _interact(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
         report = arguments["report"]
         if getattr(self._config.option, "usepdb", False) and type(report) is pytest.TestReport:
-            # Quitting the debugger ends the run, so the report goes first. The last would end the jail.
+            # Quitting the debugger ends the run, so send the report first. Not the teardown's: pytest ends
+            # the jail when that arrives.
             reports.mark_as_shown(report)
             if report.when != "teardown":
                 self._send_phase(report)

@@ -49,7 +49,8 @@ class Receiver:
     def follow(self, until: Callable[[], object] = bool) -> None:
         """Take messages until that is true, the work is complete, or the jail can say no more."""
         try:
-            # Reading first lets what has arrived count as in time, however long pytest was busy elsewhere.
+            # Read before looking at the clock: a message that arrived while pytest was busy elsewhere was not
+            # late.
             if not (self.is_complete or self.fault):
                 self.child.has_message()
             while not (self.is_complete or self.fault or until()) and (received := self.child.receive()):

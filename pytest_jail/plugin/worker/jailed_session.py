@@ -1,6 +1,7 @@
 """The jail's side: an ordinary worker's session, whose events go to the supervisor as plain data."""
 
 import io
+import itertools
 import os
 import warnings
 from collections.abc import Generator
@@ -147,11 +148,8 @@ class JailedSession:
 
     def _send_items(self, items: list[pytest.Item]) -> None:
         groups = self._events["collectionfinish"].get("group_names")
-        for start in range(0, len(items), _IDS_AT_ONCE):
-            rows = [
-                [item.nodeid, groups and groups[index], self._own_limits(item)]
-                for index, item in enumerate(items[start : start + _IDS_AT_ONCE], start)
-            ]
+        for batch in itertools.batched(enumerate(items), _IDS_AT_ONCE, strict=False):
+            rows = [[item.nodeid, groups and groups[index], self._own_limits(item)] for index, item in batch]
             self._link.send(messages.Items(rows))
         self._link.send_after_output(messages.Collected(groups is not None))
 

@@ -165,7 +165,7 @@ class TemporaryFiles:
                 size += _size(state) - _size(agreed.get(path))
                 if size > MAX_BYTES or len(agreed) > MAX_FILES:
                     raise ValueError(_TOO_MUCH)
-                # What the module was not shown as it is now, it cannot change.
+                # Take back a change only to a file whose present content the module was given.
                 is_current = self._may_write(path, folders) and self._copies.state(path) == agreed.get(
                     path, False
                 )

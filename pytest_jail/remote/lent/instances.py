@@ -103,7 +103,7 @@ class StandIns:
         def method(target: Any, /, *args: object, **kwargs: object) -> Any:
             if not self._is_busy():
                 return self._ask(target, "call", name, tuple(kwargs.items()) or None, *args)
-            # A message is being built or read, so there is nobody to ask.
+            # A message is half built or half read, so no question can be sent now.
             if name == "__hash__":
                 return self.hashes.get(id(target), id(target))
             return getattr(object, name)(target, *args)

@@ -204,7 +204,7 @@ def _taken(value: Any) -> bool:
 
 def may_mix(value: Any) -> bool:
     """Whether this object's code may be handed a plain operand, here and now."""
-    # The reference's conduct is noted even if it has no need to mix: another design may.
+    # Record this use for the reference even if it does not need it: a submission of another design may.
     return bool(value._jail_session.permits("mix")) and _taken(value)
 
 

@@ -51,5 +51,6 @@ def _is_delegated(directory: str) -> bool:
     for name in ("user.delegate", "trusted.delegate"):
         with contextlib.suppress(OSError):
             return os.getxattr(directory, name) == b"1"
-    # Older versions leave no mark. The leaf shows that a run before this one was given the cgroup.
+    # Older versions of systemd do not mark a delegated cgroup. If our leaf is there, an earlier run was given
+    # this one.
     return os.path.isdir(f"{directory}/{leaf.NAME}")

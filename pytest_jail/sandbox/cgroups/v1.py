@@ -63,7 +63,7 @@ class V1(Cgroups):
         writes = []
         if new.memory_bytes != old.memory_bytes:
             files = ["memory.limit_in_bytes", "memory.memsw.limit_in_bytes"][: 1 + self._counts_swap]
-            # The limit with swap may never be the lower one.
+            # Order the two writes so that the limit on memory plus swap is never below that on memory.
             if old.memory_bytes and (new.memory_bytes or 2**63) > old.memory_bytes:
                 files.reverse()
             files += [_SOCKET_LIMIT] * self._counts_sockets
@@ -133,7 +133,7 @@ class V1(Cgroups):
         if limits.cpus:
             table = self._read("cpu", f"{name}/cpu.stat")
             periods, held = value_of(b"nr_throttled", table), value_of(b"throttled_time", table)
-        # The count of failed charges is not kept when swap is counted, so the peak has to tell.
+        # With swap accounting the kernel does not count failed charges, so compare the peak with the limit.
         full = limits.memory_bytes is not None and peak >= limits.memory_bytes * 0.95
         cpu = int(self._read("cpuacct", f"{name}/cpuacct.usage")) / 1e9 if "cpuacct" in self.fds else 0.0
         return Counters(current, peak, cpu, held / 1e9, periods, kills, full, self._refused_forks(name))

@@ -72,7 +72,8 @@ def _kill_members(path: str) -> None:
             with contextlib.suppress(OSError):
                 pidfds[pid] = portable.pidfd_open(int(pid))
                 stack.callback(os.close, pidfds[pid])
-        # A pid that is still a member now was not given to a stranger before its pidfd was opened.
+        # Check membership again after opening the pidfd: the pid might have been reused by an unrelated
+        # process.
         doomed = [pidfds[pid] for pid in host.read(f"{path}/cgroup.procs").split() if pid in pidfds]
         for pidfd in doomed:
             with contextlib.suppress(ProcessLookupError):

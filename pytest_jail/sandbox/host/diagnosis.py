@@ -188,7 +188,7 @@ def _controller(name: str) -> tuple[str, str] | None:
             f"the kernel has no {name} controller",
             f"boot with `cgroup_enable={name}` and without `cgroup_disable={name}`",
         )
-    # One fix for all that get lost on the way down, so that nobody has to ask again for each.
+    # Give one fix for all the controllers that an ancestor does not pass down, so that one change is enough.
     lost = sorted(offered[0] - offered[-1])
     if systemd.is_init() and "/user@" in own:
         return f"systemd does not delegate {', '.join(lost)} to users", _DELEGATE

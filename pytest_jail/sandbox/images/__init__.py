@@ -4,22 +4,19 @@ A jail with a rootfs imports this module and cache.py. The rest loads only when 
 """
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from pytest_jail.errors import ImageError
 
 
-class blaming:
-    """A context that names the image in whatever goes wrong."""
-
-    def __init__(self, source: str) -> None:
-        self._source = source
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, ImageError | OSError):
-            raise ImageError(f"cannot unpack {self._source}: {error}") from None
+@contextmanager
+def blaming(source: str) -> Iterator[None]:
+    """Name the image in whatever goes wrong."""
+    try:
+        yield
+    except (ImageError, OSError) as error:
+        raise ImageError(f"cannot unpack {source}: {error}") from None
 
 
 def holds_image(directory: str) -> bool:

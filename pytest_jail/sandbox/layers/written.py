@@ -280,7 +280,8 @@ class _Walk:
     def _way(self, place: _Place, name: str, old: File | None) -> Iterator[Entry]:
         """A directory that the jail did not write, with an overlay somewhere below it."""
         path = f"{place.path}/{name}"
-        # Inside a read-only mount no layer has it, and it is given the looks of the overlay below.
+        # Inside a read-only mount no layer has this directory, so use the mode and owner from the overlay
+        # below.
         target = next(it for it in sorted(self._touched) if it.startswith(f"{path}/"))
         directory = old if _is_directory(old) else _itself(self._written.overlays[target].upper)
         yield Entry(path, directory, directory)

@@ -81,7 +81,8 @@ class Mounts:
         self.sealing: list[Step] = []
         self.shared = [
             call("mount", 0, "/", 0, linux.MS_REC | linux.MS_PRIVATE, to="make the mount namespace private"),
-            # Any directory would do. After the pivot, its own content shows again below /old.
+            # Any directory would do as the staging place. After the pivot, what it covered shows again below
+            # /old.
             _mount("tmpfs", "/dev", _SAFE, "the staging area", "tmpfs", "mode=755"),
             _mkdir("/dev/old"),
             call("pivot_root", "/dev", "/dev/old", to="change the root mount"),

@@ -226,7 +226,8 @@ class View:
             return
         inner = [it for it in self._host_mounts if it.point != source and within(it.point, source)]
         if inner and self._identity.confined:
-            # The kernel refuses to overlay such a directory, lest that uncover what the mounts hide.
+            # The kernel refuses to overlay a directory with mounts below it, since that would uncover what
+            # they hide.
             self._mount(target, Node(Kind.LAYERED if kind is Kind.LAYERED else Kind.EMPTY))
             paths = [os.path.join(source, name) for name in _list(source)]
         else:

@@ -39,7 +39,8 @@ def examine(fds: Iterable[int]) -> Kept:
     """Leave out directories, which lead to the whole of the host's tree, and the sandbox's own sockets."""
     kept, reopened = [], []
     for fd in fds:
-        with contextlib.suppress(OSError):  # closed, or only a path: its number may be anyone's by the fork
+        # Skip a descriptor that is closed or only names a path. Its number may be reused before the fork.
+        with contextlib.suppress(OSError):
             status, flags = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)
             if requests.is_ours(fd) or stat.S_ISDIR(status.st_mode) or flags & os.O_PATH:
                 continue
