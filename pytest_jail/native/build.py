@@ -26,6 +26,7 @@ builder.cdef(
     enum form { FORM_OTHER, FORM_LIST, FORM_DICT, FORM_ITERABLE };
     int find_changed(uintptr_t table, uintptr_t changed, uintptr_t unused);
     void thaw_objects(uintptr_t list);
+    void pin_objects(uintptr_t list);
     """
 )
 builder.set_source(

@@ -30,7 +30,7 @@ def answer(peer: Peer, verb: str, values: list[Any]) -> bytes:
         if peer.observer is not None:
             peer.observer.told()
         with peer.codec.confining(is_confined):
-            return bytes(peer.codec.dumps("return", [value]))
+            return peer.codec.dumps("return", [value])  # type: ignore[no-any-return]
     except BaseException as error:
         if peer.failure is not None:
             raise peer.failure from None
@@ -39,7 +39,7 @@ def answer(peer: Peer, verb: str, values: list[Any]) -> bytes:
         if isinstance(error, CannotCross):
             peer.refusals.add(str(error))
         with peer.codec.confining(is_confined):
-            return bytes(peer.codec.dumps("raise", [error]))
+            return peer.codec.dumps("raise", [error])  # type: ignore[no-any-return]
 
 
 def _confining(peer: Peer, fake: object) -> Any:

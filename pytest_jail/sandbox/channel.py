@@ -8,6 +8,7 @@ import struct
 from collections.abc import Callable
 
 _LENGTH = struct.Struct(">I")
+_HEADER = _LENGTH.size
 _CHUNK = 1 << 16
 
 
@@ -35,14 +36,14 @@ class Channel:
     def next(self) -> bytearray | None:
         """The next body, or None until all of it has been read. Raises Garbled."""
         buffer = self._buffer
-        if len(buffer) < _LENGTH.size:
+        if len(buffer) < _HEADER:
             return None
         (size,) = _LENGTH.unpack_from(buffer)
         if size > self._longest:
             raise Garbled(f"a message of {size} bytes, where the limit is {self._longest}")
-        if len(buffer) < size + _LENGTH.size:
+        if len(buffer) < size + _HEADER:
             return None
-        del buffer[: _LENGTH.size]
+        del buffer[:_HEADER]
         self._buffer = buffer[size:]
         del buffer[size:]
         return buffer
@@ -72,14 +73,13 @@ class Channel:
     def send(self, body: bytes, wait: Callable[[], object] = bool, descriptor: int | None = None) -> None:
         """``wait`` is called when the socket is full, and returns whether to go on."""
         rest: bytes | memoryview = frame(body)
-        rights = (
-            []
-            if descriptor is None
-            else [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", descriptor))]
-        )
         while rest:
             try:
-                sent, rights = self.socket.sendmsg([rest], rights, _socket.MSG_NOSIGNAL), []
+                if descriptor is None:
+                    sent = self.socket.send(rest, _socket.MSG_NOSIGNAL)
+                else:
+                    rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", descriptor))]
+                    sent, descriptor = self.socket.sendmsg([rest], rights, _socket.MSG_NOSIGNAL), None
                 rest = b"" if sent == len(rest) else memoryview(rest)[sent:]
             except BlockingIOError:
                 if not wait():

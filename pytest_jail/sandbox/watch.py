@@ -44,7 +44,7 @@ class Watch:
         self._broken = ""
         self._before, self._peak_is_own = jail.begin_measuring(self, first=first)
         self._sampled_memory = 0
-        self._waiter = select.poll()
+        self._waiter, self._pipes = select.poll(), select.poll()
         self._interest: object = None
         #: The timeout's clock. The other limits go on applying while it is held.
         self.deadline = Deadline()
@@ -56,6 +56,7 @@ class Watch:
         """Feed what arrives on a pipe to ``sink``, counting it as output. The caller closes ``fd``."""
         os.set_blocking(fd, False)
         self._sinks[fd] = sink
+        self._pipes.register(fd, select.POLLIN)
         self._interest = None
 
     def count(self, size: int) -> int:
@@ -119,6 +120,7 @@ class Watch:
             data = b""
         if not data:
             del self._sinks[fd]
+            self._pipes.unregister(fd)
             self._interest = None
         elif allowed := self.count(len(data)):
             self._sinks[fd](data[:allowed])
@@ -126,7 +128,7 @@ class Watch:
 
     def drain(self) -> None:
         """Read what the captured pipes hold now."""
-        for fd in list(self._sinks):
+        for fd, _ in self._pipes.poll(0):
             # No pipe holds more than this, so the rest comes from a writer that is still at work.
             for _ in range((1 << 20) // 4096):
                 if not self._read(fd):

@@ -77,7 +77,7 @@ class Attempt:
                 'Fix: set scope="module" or use --jail-scope=worker, so that the fixture runs in the jail.'
             )
         if settings.scope != "module" and run.tests_to_jail >= _MANY_TESTS:
-            run.heap.gather()
+            run.make_forks_cheap()
         spec = run.view.spec(settings)
         if any(settings_for(other) != settings for other in later):
             spec = spec._replace(adjustable=True)

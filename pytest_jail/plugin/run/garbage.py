@@ -49,7 +49,8 @@ class Garbage:
         """Whether any finalizer has raised an exception, such as a ResourceWarning that is an error."""
         with _catch_warnings():
             warnings.filters[:] = self._filters  # type: ignore[index]
-            _collect()
+            # A full collection also empties Python's free lists, which copies many pages.
+            _collect(2 if _get_objects(2) else 1)
         self._found += self._unraisable
         self._unraisable.clear()
         return bool(self._found)

@@ -23,8 +23,12 @@ from pytest_jail.plugin.run.hook_roles import HookRoles
 from pytest_jail.plugin.run.warming import Warmer
 from pytest_jail.sandbox.environment import inherited_environment, withheld
 from pytest_jail.sandbox.forks.huge_pages import Heap
+from pytest_jail.sandbox.forks.pinning import pin_packages
 from pytest_jail.sandbox.open_jail import OpenJail
 
+_RUN_IN_EVERY_JAIL = frozenset(
+    ("_pytest", "pluggy", "pytest_jail", "msgpack", "contextlib", "logging", "warnings", "_py_warnings")
+)
 CURRENT_TEST = "PYTEST_CURRENT_TEST"
 Handlers = dict[str, Callable[[str, Methods, Any, bool], Any]]
 
@@ -41,7 +45,8 @@ class Run:
         self.hook_roles = HookRoles(config)
         self.coverage = CoverageReceiver()
         self.warmer = Warmer()
-        self.heap = Heap()
+        self._heap = Heap()
+        self._is_pinned = False
         self.files = shared_files(config)
         self.view = view_of(config)
         #: The threads that wide fixtures started.
@@ -86,6 +91,12 @@ class Run:
     def prepare(self) -> None:
         """Work out the above before a fork, which would otherwise do it again each time."""
         _ = self.colours, self.log_handlers, self.timers, self.stdin, self.adapters
+
+    def make_forks_cheap(self) -> None:
+        if not self._is_pinned:
+            self._is_pinned = True
+            pin_packages(_RUN_IN_EVERY_JAIL)
+        self._heap.gather()
 
     def environment(self, jail: OpenJail) -> dict[str, str]:
         """A jail's variables, but for the one that changes with each test. Equal ones are encoded once."""

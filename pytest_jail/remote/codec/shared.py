@@ -66,7 +66,7 @@ def find_changed(table: Mapping[Any, tuple[Any, ...]]) -> tuple[list[Any], list[
     """Of entries laid out as a Link is, the keys of those that may have changed, and of the unused ones."""
     changed: list[Any] = []
     unused: list[Any] = []
-    if lib.find_changed(id(table), id(changed), id(unused)):
+    if table and lib.find_changed(id(table), id(changed), id(unused)):
         raise MemoryError
     return changed, unused
 

@@ -32,6 +32,8 @@ class RemoteModule(ModuleType):
 
     def __getattribute__(self, name: str) -> Any:
         if name.startswith("_"):
+            if name == "__name__" or name.startswith("_jail_"):
+                return super().__getattribute__(name)
             if name == "__all__":
                 return _star_names(self, sys._getframe(1))
             if name == "__dict__" and wants_namespace(sys._getframe(1)):
@@ -41,7 +43,7 @@ class RemoteModule(ModuleType):
                 if runs_callers_code(asker) or module_of(asker.f_back) == "pytest_jail.remote.source.copy":
                     self._jail_session.note_use()
                 return path
-            if name == "__name__" or stays_outside(name):
+            if stays_outside(name):
                 return super().__getattribute__(name)
         return self._jail_took(name, get_attribute(self, name))
 
