@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pytest_jail import values
 from pytest_jail.errors import SettingError
-from pytest_jail.values import Mount, Rlimit, User
+from pytest_jail.values import Mount, Published, Rlimit, Service, User
 
 DEFAULT_PIDS = 1024
 DEFAULT_OUTPUT = 64 << 20
@@ -29,6 +29,7 @@ class Definition:
         many: bool = False,
         adjustable: bool = False,
         pytest_only: bool = False,
+        commands_only: bool = False,
     ) -> None:
         self.parse = parse
         self.metavar = metavar
@@ -40,6 +41,8 @@ class Definition:
         #: It can change while a jail lives. Any other setting needs a new jail.
         self.adjustable = adjustable
         self.pytest_only = pytest_only
+        #: It is for ``Jail`` and ``pytest-jail run``, and not for tests or grading.
+        self.commands_only = commands_only
 
 
 class Settings(NamedTuple):
@@ -113,6 +116,26 @@ class Settings(NamedTuple):
     network: Annotated[
         str | None,
         Definition(values.choice("none", "host"), "none|host", "a private loopback, or the host's network"),
+    ] = None
+    connect: Annotated[
+        tuple[Service, ...] | None,
+        Definition(
+            values.services,
+            "PORT|HOST:PORT|SOCKET",
+            "a service of the host's that the jail may reach",
+            "those of a test's wide fixtures",
+            many=True,
+        ),
+    ] = None
+    publish: Annotated[
+        tuple[Published, ...] | None,
+        Definition(
+            values.published,
+            "HOST_PORT:PORT",
+            "a port of the host's loopback that leads into the jail",
+            many=True,
+            commands_only=True,
+        ),
     ] = None
     hostname: Annotated[
         str | None, Definition(values.hostname, "NAME", "the host name", "jail- and 8 hex digits")
@@ -189,10 +212,10 @@ class Settings(NamedTuple):
     scope: Annotated[
         str | None,
         Definition(
-            values.choice("test", "module", "worker"),
-            "test|module|worker",
+            values.choice("auto", "test", "module", "worker"),
+            "auto|test|module|worker",
             "what shares one jail",
-            "test",
+            "auto",
             pytest_only=True,
         ),
     ] = None
@@ -202,6 +225,10 @@ class Settings(NamedTuple):
         pairs: Any = zip(self, lower, strict=True)
         return Settings(*(theirs if mine is None else mine for mine, theirs in pairs))
 
+    def reaches_host(self) -> bool:
+        """Whether what a jail does can have an effect outside it."""
+        return self.network == "host" or bool(self.connect) or any(it.writable for it in self.mounts or ())
+
     def fixed(self) -> Settings:
         """Only the settings that cannot change while a jail lives."""
         return self._replace(**_NO_ADJUSTABLES)
@@ -210,6 +237,7 @@ class Settings(NamedTuple):
 DEFINITIONS: dict[str, Definition] = {
     name: annotation.__metadata__[0] for name, annotation in Settings.__annotations__.items()
 }
+FOR_TESTS = {name: it for name, it in DEFINITIONS.items() if not it.commands_only}
 _NO_ADJUSTABLES: dict[str, Any] = {name: None for name, it in DEFINITIONS.items() if it.adjustable}
 
 #: What untrusted modules get wherever nobody asked for something else. These count as asked for.
@@ -221,7 +249,7 @@ def parse_settings(
 ) -> Settings:
     """Check keywords, flags or ini values. Relative paths start at ``base``, or else here."""
     folder = os.path.abspath(base or ".")
-    known = [name for name, it in DEFINITIONS.items() if in_pytest or not it.pytest_only]
+    known = FOR_TESTS if in_pytest else [name for name, it in DEFINITIONS.items() if not it.pytest_only]
     parsed: dict[str, Any] = {}
     for name, value in given.items():
         if name not in known:

@@ -40,6 +40,23 @@ class Mount(NamedTuple):
     writable: bool = False
 
 
+class Service(NamedTuple):
+    """A TCP port of a host, which is empty for the loopback. Without a port, ``host`` is a socket's path."""
+
+    host: str
+    port: int = 0
+
+    def __str__(self) -> str:
+        if not (self.host and self.port):
+            return self.host or str(self.port)
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Published(NamedTuple):
+    outside: int
+    inside: int
+
+
 class User(NamedTuple):
     uid: int
     gid: int
@@ -154,7 +171,7 @@ def hostname(value: object, base: str) -> str:
 
 
 def _items(value: object) -> list[object]:
-    if isinstance(value, list | tuple | set | frozenset) and not isinstance(value, Mount | Rlimit):
+    if isinstance(value, list | tuple | set | frozenset) and not isinstance(value, Mount | Rlimit | Service):
         return list(value)
     return [value]
 
@@ -223,6 +240,37 @@ def withheld(value: object, base: str) -> tuple[str, ...]:
         else:
             things += (str(_integer(it, 1, 65535)) if it.isdigit() else it for it in patterns(text, base))
     return tuple(things)
+
+
+def services(value: object, base: str) -> tuple[Service, ...]:
+    found: list[Service] = []
+    for text in (_scalar(str(it) if isinstance(it, Service) else it) for it in _items(value)):
+        if "/" in text and "://" not in text:
+            found.append(Service(os.path.normpath(os.path.join(base, os.path.expanduser(text)))))
+        else:
+            found += map(_tcp_service, _words(text))
+    return tuple(dict.fromkeys(found))
+
+
+def _tcp_service(text: str) -> Service:
+    match = re.fullmatch(r"(?:(?:\[([0-9a-f:.]+)\]|(\w[\w.-]*)):)?(\d+)", text.lower(), re.ASCII)
+    if not match:
+        raise ValueError(
+            f"expected a port, HOST:PORT or a socket's path, such as 5432 or db:5432, not {text!r}"
+        )
+    host = match[1] or match[2] or ""
+    return Service("" if host in ("localhost", "0.0.0.0", "::") else host, _integer(match[3], 1, 65535))
+
+
+def published(value: object, base: str) -> tuple[Published, ...]:
+    ports: dict[int, Published] = {}
+    for word in (word for item in _items(value) for word in _words(_scalar(item))):
+        if not (match := re.fullmatch(r"(\d+)(?::(\d+))?", word, re.ASCII)):
+            raise ValueError(f"expected the host's port and the jail's, such as 8080:80, not {word!r}")
+        port = Published(*(_integer(it, 1, 65535) for it in (match[1], match[2] or match[1])))
+        if ports.setdefault(port.outside, port) != port:
+            raise ValueError(f"the host's port {port.outside} is named twice")
+    return tuple(ports.values())
 
 
 def user(value: object, base: str) -> User:

@@ -19,7 +19,7 @@ Score each submission on the tests that the reference solution passes. The tests
 the submission in a fresh jail for each test, so it can neither read them nor forge its score.
 The exit status is 0 if every submission was graded, whatever the scores."""
 #: These have no meaning for untrusted code, or would let a busy machine cost marks.
-_INAPPLICABLE = ("pass_env", "on_throttle")
+_INAPPLICABLE = ("publish", "pass_env", "on_throttle")
 
 
 def _parser() -> Parser:

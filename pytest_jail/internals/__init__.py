@@ -24,16 +24,18 @@ _PYTEST = {
     "_pytest.fixtures": "TopRequest._fillfixtures FixtureRequest._fixture_defs FixtureDef._finalizers "
     "FixtureDef._scope FixtureDef.cached_result FixtureDef.finish FuncFixtureInfo.name2fixturedefs "
     "_teardown_yield_fixture FixtureRequest._arg2fixturedefs FixtureRequest._arg2scope "
-    "FixtureManager.getfixturedefs pytest_sessionstart._fixturemanager",
+    "FixtureManager.getfixturedefs pytest_sessionstart._fixturemanager FixtureDef._autouse "
+    "FixtureRequest._pyfuncitem get_scope_package",
     "_pytest.python": "Function._request Function._fixtureinfo Function._initrequest "
     "get_direct_param_fixture_func",
     "_pytest.unittest": "TestCaseFunction._excinfo",
-    "_pytest.nodes": "Item._report_sections Node._store",
+    "_pytest.nodes": "Item._report_sections Node._store Node._repr_failure_py",
     "_pytest.capture": "CaptureManager._global_capturing CaptureManager.read_global_capture "
     "CaptureResult DontReadFromInput MultiCapture.readouterr FDCaptureBase.syscapture "
     "FDCaptureBase.targetfd_save FDCaptureBase.tmpfile FDCaptureBase._state SysCaptureBase._old",
     "_pytest.logging": "LoggingPlugin.log_cli_handler LoggingPlugin.log_file_handler "
-    "LoggingPlugin.report_handler _LiveLoggingStreamHandler._when",
+    "LoggingPlugin.report_handler LoggingPlugin.caplog_handler LoggingPlugin.log_level catching_logs "
+    " _LiveLoggingStreamHandler._when",
     "_pytest.subtests": "failed_subtests_key",
     "_pytest.faulthandler": "fault_handler_stderr_fd_key",
     "_pytest.junitxml": "xml_key LogXML.global_properties LogXML.node_reporter",

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import pytest
@@ -103,6 +104,20 @@ def log_handlers(config: pytest.Config) -> dict[str, Any]:
     if plugin.log_file_handler.baseFilename != "/dev/null":
         handlers["file"] = plugin.log_file_handler
     return handlers
+
+
+def recording_handlers(config: pytest.Config) -> list[Any]:
+    """Those that keep the present phase's log records."""
+    plugin = config.pluginmanager.get_plugin("logging-plugin")
+    return [plugin.report_handler, plugin.caplog_handler] if plugin else []
+
+
+def recording_logs(config: pytest.Config) -> AbstractContextManager[object]:
+    """Capture log records as a phase's hook would."""
+    plugin = config.pluginmanager.get_plugin("logging-plugin")
+    return (
+        private("logging").catching_logs(plugin.report_handler, plugin.log_level) if plugin else nullcontext()
+    )
 
 
 def begin_live_log_phase(handler: Any, when: str) -> None:

@@ -11,15 +11,27 @@ from pytest_jail.internals import private
 Section = tuple[str, str, str]
 #: In a serialised subtest's report: its kind, and its message and parameters.
 SUBTEST_KIND, SUBTEST_CONTEXT = "_report_type", "_subtest.context"
-_OWN_FRAMES = tuple(
-    f"pytest_jail.{it}"
-    for it in ("internals", "plugin.dispatch", "plugin.run", "plugin.fast", "plugin.losses", "plugin.channel")
-)
+_KINDS = ("stdout", "stderr", "log")
+_AROUND_TESTS = ("dispatch", "attempt", "run", "fast", "sharing", "holdings", "losses", "channel")
+_OWN_FRAMES = tuple(f"pytest_jail.{it}" for it in ("internals", *(f"plugin.{it}" for it in _AROUND_TESTS)))
 
 
 def sections(item: pytest.Item) -> list[Section]:
     """The item's own list of (phase, kind, text), from which its reports' sections are made."""
     return item._report_sections
+
+
+def add_before(item: pytest.Item, when: str, kind: str, text: str) -> None:
+    """Put text at the start of one of the item's sections, which is made if there is none."""
+    known = sections(item)
+    if at := [index for index, it in enumerate(known) if it[:2] == (when, kind)]:
+        known[at[-1]] = (when, kind, text + "\n" * (kind == "log") + known[at[-1]][2])
+    elif text:
+        later = _KINDS[_KINDS.index(kind) + 1 :]
+        place = next(
+            (index for index, it in enumerate(known) if it[0] == when and it[1] in later), len(known)
+        )
+        known.insert(place, (when, kind, text))
 
 
 def failed_subtests(item: Any, more: int = 0) -> int:

@@ -81,15 +81,14 @@ class LiveJail:
 
     def close(self) -> None:
         try:
-            if self.is_in_use() or self.jail.paused or self._can_write_to_host():
+            if self.is_in_use() or self.jail.paused or self._can_affect_host():
                 self.kill()
         finally:
             self.jail.close()
 
-    def _can_write_to_host(self) -> bool:
+    def _can_affect_host(self) -> bool:
         """Then nothing may outlive ``close``, which otherwise leaves the killing to the helper."""
-        settings = self.jail.settings
-        return settings.network == "host" or any(mount.writable for mount in settings.mounts or ())
+        return self.jail.settings.reaches_host() or bool(self.jail.settings.publish)
 
     def pause(self) -> None:
         with self._lock:

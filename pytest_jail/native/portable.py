@@ -8,6 +8,7 @@ import os
 from typing import Any
 
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}
+_EVENTFD2 = {"x86_64": 290, "aarch64": 19}
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 
@@ -27,6 +28,10 @@ def memfd_create(name: str) -> int:
     if hasattr(os, "memfd_create"):
         return os.memfd_create(name, flags)
     return _system_call(_MEMFD_CREATE[os.uname().machine], name.encode(), flags)
+
+
+def eventfd() -> int:
+    return os.eventfd(0) if hasattr(os, "eventfd") else _system_call(_EVENTFD2[os.uname().machine], 0, 0)
 
 
 def pidfd_open(pid: int) -> int:

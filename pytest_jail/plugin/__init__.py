@@ -32,10 +32,10 @@ def pytest_load_initial_conftests(
 ) -> Generator[None]:
     from pytest_jail.plugin import activation
     from pytest_jail.plugin.config import options
-    from pytest_jail.plugin.files.open_files import shared_files
+    from pytest_jail.plugin.files.open_files import CONFTEST, shared_files
 
     activation.before_conftests(early_config)
-    with shared_files(early_config).opening(), activation.importing_conftests(early_config):
+    with shared_files(early_config).opening(CONFTEST), activation.importing_conftests(early_config):
         yield
     options.refuse_unknown_flags(parser, args)
 
@@ -70,7 +70,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
     from pytest_jail.plugin.files.open_files import shared_files
 
-    with shared_files(session.config).opening():
+    with shared_files(session.config).opening("an import"):
         return (yield)
 
 

@@ -6,7 +6,6 @@ plugins are ordered, a jailed test's hooks pass through here, and so never run i
 
 import contextlib
 import functools
-import threading
 import warnings
 from collections.abc import Callable, Generator
 from types import MethodType
@@ -18,15 +17,18 @@ from pytest_jail import internals
 from pytest_jail.errors import JailError
 from pytest_jail.internals import capture, fixtures, hooks, reports
 from pytest_jail.internals.hooks import Methods
+from pytest_jail.plugin.attempt import Attempt
 from pytest_jail.plugin.config.selection import settings_for
 from pytest_jail.plugin.fast.forking_ahead import ForkingAhead
 from pytest_jail.plugin.losses.readers import LAST_HOOKS
-from pytest_jail.plugin.run import scopes
-from pytest_jail.plugin.run.attempt import Attempt
-from pytest_jail.plugin.run.child import Child, flush_terminal
+from pytest_jail.plugin.run.child import flush_terminal
 from pytest_jail.plugin.run.jailed_test import BegunSetup, clock
 from pytest_jail.plugin.run.state import Run
+from pytest_jail.plugin.sharing.needs import WIDE
+from pytest_jail.plugin.sharing.origin import Arrived
+from pytest_jail.plugin.sharing.placement import Placer
 from pytest_jail.settings import Settings
+lazy from pytest_jail.plugin.sharing.shared_inside import serve_shared
 
 __tracebackhide__ = True
 
@@ -54,9 +56,12 @@ class JailedTests:
         }
         self._has_taken_over = False
         self._attempt: Attempt | None = None
-        #: A module's jail, between two of its tests.
-        self._waiting: Child | None = None
-        self._ahead = ForkingAhead(self._run)
+        self._placer = Placer(self._run)
+        self._ahead = ForkingAhead(self._run, self._placer)
+        #: Notes what is opened while unjailed tests run.
+        self._unjailed: contextlib.ExitStack | None = None
+        #: In a new shared jail, on its way out of the setup hook.
+        self._arrived: Arrived | None = None
         #: The current test's setup hook, while there has been no need to run it outside as well.
         self._put_off: Callable[[], object] | None = None
         self._nextitem: pytest.Item | None = None
@@ -96,7 +101,7 @@ class JailedTests:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
         self._end_attempt()
-        self._end_module()
+        self._placer.close()
         self._ahead.close()
         for adapter in self._run.adapters:
             adapter.end_session(session)
@@ -105,19 +110,13 @@ class JailedTests:
     def _end_attempt(self) -> None:
         attempt, self._attempt = self._attempt, None
         if attempt is not None:
-            self._waiting = attempt.close() or self._waiting
-
-    def _end_module(self) -> None:
-        child, self._waiting = self._waiting, None
-        if child is not None:
-            with contextlib.closing(child):
-                child.wind_up(interrupt=False)
+            attempt.close()
 
     def _attempt_at(self, item: object) -> Attempt | None:
         return self._attempt if self._attempt and self._attempt.item is item else None
 
     def _protocol(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
-        self._nextitem = arguments["nextitem"]
+        self._nextitem = self._placer.following = arguments["nextitem"]
         self._run.warning_filters[:] = warnings.filters
         self._run.timers.timeout = None
         self._ahead.before(arguments["item"])
@@ -132,23 +131,16 @@ class JailedTests:
 
     def _set_up_fixture(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
         run, request = self._run, arguments["request"]
-        if request.scope == "function":
+        if not fixtures.is_wide(request):
             return run.call(name, methods, arguments, first)
         self._ahead.close()
         if request.fixturename in _TEMPORARY_PATHS:
             run.view.make_base_temp()
-        threads, fixture = threading.enumerate(), arguments["fixturedef"]
-        earlier = len(fixtures.finalizers(fixture))
-        try:
-            with run.files.opening(), run.view.temporary_files():
-                value = run.call(name, methods, arguments, first)
-            run.readers.add_fixture(fixture, request, fixtures.finalizers(fixture)[earlier:])
-            return value
-        finally:
-            run.fixture_threads += [thread for thread in threading.enumerate() if thread not in threads]
+        call = functools.partial(run.call, name, methods, arguments, first)
+        return self._placer.set_up_outside(arguments["fixturedef"], request, call)
 
     def _after_fixture(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
-        self._run.readers.remove_fixture(arguments["fixturedef"])
+        self._placer.outside.on_finished(arguments["fixturedef"])
         self._ahead.close()
         return self._run.call(name, methods, arguments, first)
 
@@ -156,41 +148,55 @@ class JailedTests:
         run, item = self._run, arguments["item"]
         self._end_attempt()
         settings = settings_for(item)
-        if (waiting := self._waiting) and not scopes.can_join(waiting.first_item or item, item):
-            self._end_module()
         if settings is None:
             self._ahead.close()
+            if self._unjailed is None:
+                self._unjailed = contextlib.ExitStack()
+                self._unjailed.enter_context(run.files.opening("an unjailed test"))
             return run.call(name, methods, arguments, first)
+        if self._unjailed:
+            self._unjailed.close()
+            self._unjailed = None
+        while (attempt := self._begin(item, settings, (name, methods, arguments, first))).is_abandoned():
+            self._end_attempt()
+            self._ahead.close()
+            fixtures.abandon_item(item)
+        attempt.replay("setup")
+        return []
+
+    def _begin(self, item: pytest.Item, settings: Settings, hook: tuple[str, Methods, Any, bool]) -> Attempt:
+        """Get the test's setup going in a jail."""
         flush_terminal()
         spare = self._ahead.take(item)
-        child, self._waiting = self._waiting or spare, None
-        self._attempt = attempt = Attempt(run, item, settings, self._nextitem, child)
-        set_up = functools.partial(self._set_up, attempt, settings, (name, methods, arguments, first))
+        self._attempt = attempt = Attempt(self._run, item, settings, self._nextitem, spare, self._placer)
+        set_up = functools.partial(self._set_up, attempt, settings, hook)
         self._put_off = set_up if spare and self._ahead.needs_nothing_outside(item, self._nextitem) else None
         error = None if self._put_off else set_up()
-        if child:
+        if attempt.receiver:
+            self._ahead.follow(item)
+        elif attempt.child:
             try:
-                attempt.join(child)
+                attempt.join(attempt.child)
             except JailError as refusal:
                 attempt.refuse(refusal)
             self._ahead.work_ahead(self._nextitem)
-        elif attempt.receiver:
-            self._ahead.follow(item)
         if error is not None and not attempt.receiver:
             raise error
-        attempt.replay("setup")
-        return []
+        return attempt
 
     def _set_up(
         self, attempt: Attempt, settings: Settings, hook: tuple[str, Methods, Any, bool]
     ) -> BaseException | None:
         """Run the setup hook as far as the fork. Returns what it raised."""
-        run, item, child = self._run, attempt.item, attempt.child
+        run, item = self._run, attempt.item
         name, methods, arguments, first = hook
         # A jail that is already there runs the whole hook.
-        methods = self._around_the_fork(run.hook_roles.of(methods).outside if child else methods)
+        is_there = attempt.child or (self._placer.jails and self._placer.expects_to_join(item, settings))
+        attempt.hooks_have_begun = not is_there
+        methods = self._around_the_fork(run.hook_roles.of(methods).outside if is_there else methods)
         earlier_sections = len(reports.sections(item))
-        undo = fixtures.before_fixtures(item, self._enter, scopes.outside_scopes(settings))
+        # Plugins may ask for wide fixtures before the item does, so those are the placer's to set up too.
+        undo = fixtures.before_fixtures(item, self._enter, self._placer.needs.imply, WIDE)
         started, error = clock(), None
         try:
             with self._unmute:
@@ -200,9 +206,11 @@ class JailedTests:
         if attempt.inside:
             attempt.inside.serve(BegunSetup(started, error), self._nextitem, attempt.stays)
         undo()
+        if self._arrived:
+            serve_shared(run, self._arrived, item)
         if isinstance(error, KeyboardInterrupt | pytest.exit.Exception):
             raise error
-        if child or attempt.receiver:
+        if attempt.child:
             del reports.sections(item)[earlier_sections:]
         return error
 
@@ -228,6 +236,9 @@ class JailedTests:
                 attempt.enter(self._ahead.why_direct)
             except JailError as error:
                 attempt.refuse(error)
+            except Arrived as arrived:
+                self._arrived = arrived
+                raise _Forked from None
             if attempt.inside:
                 return
         fixtures.disown_item(attempt.item)
@@ -247,7 +258,7 @@ class JailedTests:
         try:
             return (yield)
         finally:
-            if self._attempt and self._attempt.receiver:
+            if (self._attempt and self._attempt.child and not self._attempt.inside) or self._arrived:
                 self._unmute.enter_context(self._run.hook_roles.muted())
 
     def _call(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
@@ -263,7 +274,20 @@ class JailedTests:
         return []
 
     def _teardown(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
-        attempt = self._attempt_at(arguments["item"])
+        jails, attempt = self._placer.jails, self._attempt_at(arguments["item"])
+        if not jails:
+            return self._tear_down(attempt, (name, methods, arguments, first))
+        if attempt and attempt.receiver:
+            attempt.wait_for("teardown")
+        jails.before_teardown(arguments["nextitem"])
+        try:
+            return self._tear_down(attempt, (name, methods, arguments, first))
+        finally:
+            if failures := jails.report_on(arguments["item"]):
+                pytest.fail("\n\n".join(failures), pytrace=False)
+
+    def _tear_down(self, attempt: Attempt | None, hook: tuple[str, Methods, Any, bool]) -> Any:
+        name, methods, arguments, first = hook
         put_off, self._put_off = self._put_off, None
         if attempt and put_off:
             if attempt.receiver and arguments["nextitem"] is self._nextitem:
@@ -276,9 +300,6 @@ class JailedTests:
             return self._run.call(name, methods, arguments, first)
         attempt.wait_for("teardown")
         attempt.end_output()
-        if attempt.child and attempt.stays and arguments["nextitem"] is None:
-            attempt.stays = False
-            attempt.child.wind_up(interrupt=False)
         if live_log := self._run.log_handlers.get("live"):
             capture.continue_live_log_phase(live_log, "teardown")
         self._run.call(name, self._run.hook_roles.of(methods).outside, arguments, first)

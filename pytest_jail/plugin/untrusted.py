@@ -45,7 +45,7 @@ class UntrustedModules(FreshJails):
 
     def _spec(self, settings: Settings) -> Spec:
         if settings not in self._specs:
-            if settings.scope not in (None, "test"):
+            if settings.scope not in (None, "auto", "test"):
                 raise pytest.UsageError(
                     f'scope="{settings.scope}" cannot be combined with --jail-untrusted: each test gets a '
                     "fresh jail, in which what wider fixtures did is repeated"

@@ -78,9 +78,11 @@ def treat_as_changed(names: Iterable[str]) -> None:
     _treated_as_changed.update(names)
 
 
-def withheld(settings: Settings, passed: Collection[str]) -> frozenset[bytes]:
+def withheld(
+    settings: Settings, passed: Collection[str], current: Mapping[str, str] = os.environ
+) -> frozenset[bytes]:
     """The names of the variables that a jail lacks, though nobody has said that it should."""
-    lacking = (name for name in os.environ if name not in passed and not _matches(name, settings.withhold))
+    lacking = (name for name in current if name not in passed and not _matches(name, settings.withhold))
     return frozenset(map(os.fsencode, lacking))
 
 

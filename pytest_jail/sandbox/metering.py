@@ -84,6 +84,11 @@ class Metered:
         with self._lock:
             self._readers = [it for it in self._readers if it() is not reader]
 
+    def pids(self) -> list[int]:
+        """The host's pids of all its processes but the init."""
+        members = self.cgroups.members(self.name)
+        return [*(census.descendants(self.pid, None) if members is None else members)]
+
     def processes(self, but: Process | None = None) -> tuple[str, ...]:
         """The command lines of the first few processes, made printable."""
         spared = but.host_pid if but else None

@@ -5,12 +5,12 @@ import errno
 import fcntl
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from pytest_jail.errors import JailError
 from pytest_jail.native import linux, portable, requests
-from pytest_jail.native.steps import MOST_RECEIVED, Program, Register, call, received
+from pytest_jail.native.steps import ANYTHING, MOST_RECEIVED, Program, Register, call, received
 from pytest_jail.sandbox import network
 from pytest_jail.sandbox.cgroups import estimates
 from pytest_jail.sandbox.host.failures import failure, step_failure
@@ -18,15 +18,16 @@ from pytest_jail.sandbox.limits import limits_for, require
 from pytest_jail.sandbox.metering import Metered
 from pytest_jail.sandbox.plan import NAME, Order, Plan
 from pytest_jail.sandbox.processes import entry
-from pytest_jail.sandbox.processes.descriptors import Kept
+from pytest_jail.sandbox.processes.descriptors import NOTHING_KEPT, Kept
 from pytest_jail.sandbox.processes.init import PATIENCE_MILLISECONDS, Init, is_readable
 from pytest_jail.sandbox.processes.process import Process
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import Settings
+from pytest_jail.values import Service
 from pytest_jail.verdicts import Limits
+lazy from pytest_jail.sandbox.network.gates import Forwarder, Gates
 
 _EMPTY = requests.encode(requests.EMPTY)
-_NOTHING_KEPT = Kept()
 _KILL_ALL = Program([call("kill", -1, linux.SIGKILL, tolerate=[errno.ESRCH])])
 #: A file's times come from a clock that lags by up to this much.
 _COARSEST_TICK_NS = 20_000_000
@@ -41,20 +42,28 @@ class Overlay(NamedTuple):
     lowers: tuple[str, ...]
 
 
+class Runtime(Protocol):
+    """What all of this process's jails share."""
+
+    def release(self, plan: Plan) -> None: ...
+    def forwarder(self) -> Forwarder: ...
+
+
 class OpenJail(Metered):
     """A jail with nothing in it but its init. Any thread may call its methods."""
 
-    def __init__(self, spec: Spec, limits: Limits, plan: Plan, order: Order, release: Callable[[Plan], None]):
+    def __init__(self, spec: Spec, limits: Limits, plan: Plan, order: Order, runtime: Runtime) -> None:
         super().__init__(plan.cgroups, order.name, order.limits)
         self.spec, self.settings = spec, spec.settings
         self.hostname = spec.settings.hostname or order.name
         self.home = plan.home
         self.paused = False
         self._opened_ns = time.time_ns()
-        self._plan, self._init, self._release = plan, Init(order.socket), release
+        self._plan, self._init, self._runtime = plan, Init(order.socket), runtime
         self._owner = os.getpid()
         self._fds: list[int] = []
         self._keeps_descriptors = False
+        self._gates: Gates | None = None
         self._root: int | None = None
         self._overlays: tuple[Overlay, ...] = ()
         try:
@@ -67,6 +76,9 @@ class OpenJail(Metered):
             self._pidfd, self._layer, *self._taps = reply.fds
             if limits != order.limits:
                 self._set_limits(limits)
+            if self.settings.connect or self.settings.publish:
+                self.connect(self.settings.connect or ())
+                self._publish()
         except BaseException:
             self.close()
             raise
@@ -91,12 +103,49 @@ class OpenJail(Metered):
                 if process.returncode is None:
                     process.end(None)
             self.cgroups.forget(self.name)
-        self._release(self._plan)
+            if self._gates:
+                self._gates.close()
+        self._runtime.release(self._plan)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._init.closed
+
+    # Ports
+
+    def connect(self, services: Iterable[Service]) -> None:
+        """Open the way to more of the host's TCP ports. A name or a socket's path must be in the spec too."""
+        if self.settings.network != "host":
+            with self._lock:
+                self._own_gates().connect(it for it in services if it.port)
+
+    def disconnect(self) -> None:
+        if self._gates:
+            self._gates.close(at_once=True)
+
+    def _publish(self) -> None:
+        if self.settings.publish:
+            namespaces = self._plan.entry.namespaces & (linux.CLONE_NEWUSER | linux.CLONE_NEWNET)
+            self._own_gates().publish(self.settings.publish, self._pidfd, namespaces)
+
+    def _own_gates(self) -> Gates:
+        init = self._init
+
+        def new_socket(family: int) -> int:
+            fds = init.run(
+                Program([call("socket", family, linux.SOCK_STREAM, give_back=True, tolerate=ANYTHING)])
+            )
+            if not fds:
+                raise OSError(errno.EAFNOSUPPORT, os.strerror(errno.EAFNOSUPPORT))
+            return fds[0]
+
+        self._gates = self._gates or Gates(new_socket, self._runtime.forwarder)
+        return self._gates
 
     # Starting processes
 
     def fork(
-        self, *, env: Mapping[str, str], cwd: str, fds: Mapping[int, int], keep: Kept = _NOTHING_KEPT
+        self, *, env: Mapping[str, str], cwd: str, fds: Mapping[int, int], keep: Kept = NOTHING_KEPT
     ) -> Process | None:
         """Fork this process into the jail. Returns None in the child, which must end with ``os._exit``.
 
@@ -106,7 +155,6 @@ class OpenJail(Metered):
         from pytest_jail.sandbox.mounts import host_libraries
         from pytest_jail.sandbox.processes import forking
 
-        self._keeps_descriptors |= bool(keep.fds)
         process = self.invite(lambda request, passed: forking.fork(request, passed, env), cwd, fds, keep)
         if process is None and self.settings.rootfs:
             host_libraries.load_host_libraries()
@@ -117,13 +165,14 @@ class OpenJail(Metered):
         forker: Callable[[bytes, list[int]], bool | None],
         cwd: str,
         fds: Mapping[int, int],
-        keep: Kept = _NOTHING_KEPT,
+        keep: Kept = NOTHING_KEPT,
         note: bytes = b"",
     ) -> Process | None:
         """Ask for a fork, which is of no use before ``admit``. ``note`` is for its Python.
 
         ``forker`` carries the request out, or sends it on. If it returns True, this is the fork.
         """
+        self._keeps_descriptors |= bool(keep.fds)
         way = self._plan.entry
         before, after = way.for_fork(tuple(fds), keep, cwd)
         with self._lock:
@@ -278,15 +327,9 @@ class OpenJail(Metered):
 
         No code runs in the jail afterwards. Freeing a fork's memory takes a millisecond or more.
         """
-        settings = self.settings
-        shares = self._keeps_descriptors or settings.network == "host" or self.spec.layout
+        shares = self._keeps_descriptors or self._gates or self.settings.reaches_host() or self.spec.layout
         # Where usage is estimated, a process's last figures come with its end.
-        if (
-            shares
-            or self.paused
-            or self.is_estimated
-            or any(mount.writable for mount in settings.mounts or ())
-        ):
+        if shares or self.paused or self.is_estimated:
             self.kill()
         else:
             with self._lock:

@@ -253,13 +253,14 @@ def _may_change(node: Node) -> bool:
 
 
 def _versions(settings: Settings) -> object:
-    """Differs once the seccomp profile has been edited, or the root's image replaced."""
+    """Differs once the seccomp profile has been edited, the root's image replaced, or a socket made."""
     root = None
     if settings.rootfs:
         from pytest_jail.sandbox.images import image_version
 
         root = image_version(settings.rootfs)
-    return profile_text(settings.seccomp), root
+    sockets = [os.path.exists(it.host) for it in settings.connect or () if not it.port]
+    return profile_text(settings.seccomp), root, sockets
 
 
 def _inode(path: str) -> tuple[int, int]:

@@ -25,6 +25,7 @@ from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.sandbox.plan import Plan
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.verdicts import Limits
+lazy from pytest_jail.sandbox.network.gates import Forwarder
 
 _MOST_IDLE_PLANS = 6
 _MOST_SPECS = 256
@@ -51,6 +52,7 @@ class _Runtime:
         self.retired: list[Plan] = []
         self.resolved: dict[Spec, tuple[Spec, Limits]] = {}
         self.closers: list[Callable[[], None]] = []
+        self._forwarder: Forwarder | None = None
         atexit.register(self.close)
 
     def cgroups_below(self, chosen: str | None) -> Cgroups:
@@ -69,7 +71,19 @@ class _Runtime:
                 self.resolved.clear()
             settings = spec.settings
             limits = limits_for(spec, self.cgroups_below(spec.cgroup))
-            shape = settings.fixed()._replace(env=None, pass_env=None, scope=None)
+            if settings.publish and settings.network == "host":
+                raise JailError("publish has no use with network='host': the jail's ports are the host's")
+            # Only names and paths change a jail's files.
+            named = tuple(it for it in settings.connect or () if it.host) or None
+            shape = settings.fixed()._replace(
+                env=None, pass_env=None, scope=None, connect=named, publish=None
+            )
+            if any(
+                it.inside < 1024 for it in settings.publish or ()
+            ):  # the jail has no capability to bind it
+                shape = shape._replace(
+                    sysctl=(("net.ipv4.ip_unprivileged_port_start", "0"), *(shape.sysctl or ()))
+                )
             self.resolved[spec] = (
                 spec._replace(settings=shape, adjustable=spec.adjustable or bool(settings.io)),
                 limits,
@@ -100,6 +114,11 @@ class _Runtime:
                 self.retired.remove(plan)
                 plan.close()
 
+    def forwarder(self) -> Forwarder:
+        with self.lock:
+            self._forwarder = self._forwarder or Forwarder()
+            return self._forwarder
+
     def close_idle(self) -> None:
         with self.lock:
             for plan in [it for it in self.plans.values() if not it.live]:
@@ -110,6 +129,9 @@ class _Runtime:
     def _give_back(self) -> None:
         while self.closers:
             self.closers.pop()()
+        if self._forwarder:
+            self._forwarder.close()
+            self._forwarder = None
         self.cgroups.clear()
         self.resolved.clear()
         self.own_cgroups.close()
@@ -153,7 +175,7 @@ def open_jail(spec: Spec) -> OpenJail:
         except OSError as error:
             raise failure("prepare a jail", str(error.filename or ""), error.errno or 0) from error
         plan.live += 1
-    return OpenJail(spec, limits, plan, order, runtime.release)
+    return OpenJail(spec, limits, plan, order, runtime)
 
 
 def describe_host(cgroup: str | None = None) -> Host:

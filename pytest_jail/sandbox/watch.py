@@ -49,6 +49,11 @@ class Watch:
         #: The timeout's clock. The other limits go on applying while it is held.
         self.deadline = Deadline()
         self._excused = excused
+        #: Asked at each look at the counters. If it gives a reason, the work ends as broken.
+        self.stalled: Callable[[], str | None] | None = None
+        #: While the time limits are lifted: how long they may be, and the CPU time at their lifting.
+        self._lifted: tuple[Deadline, float] | None = None
+        self._lifted_seconds = 0.0
         self._started = monotonic()
         self._next_sample = self._started + self._sample_interval(0.0)
 
@@ -66,6 +71,21 @@ class Watch:
         if size > room:
             self._fire(Verdict.OUTPUT)
         return min(size, room)
+
+    def allow(self, seconds: float) -> None:
+        """Until ``resume``, count no time as this work's. That can last for ``seconds`` in all."""
+        if self._lifted is None:
+            self._lifted = Deadline(seconds - self._lifted_seconds), self._counters().cpu_seconds
+            self.deadline.hold()
+
+    def resume(self) -> None:
+        if self._lifted:
+            (allowance, cpu_before), self._lifted = self._lifted, None
+            self.deadline.release()
+            self._lifted_seconds += allowance.spent()
+            self._started += allowance.spent()
+            used = self._counters().cpu_seconds - cpu_before
+            self._before = self._before._replace(cpu_seconds=self._before.cpu_seconds + used)
 
     def wait(
         self,
@@ -137,7 +157,12 @@ class Watch:
     def _enforce(self, now: float) -> float:
         """Fire any limit that is due, and return when to look again."""
         if now >= self._next_sample and not self.fired:
+            if self._lifted and self._lifted[0].has_passed():
+                self.resume()
             self.sample()
+            if self.stalled and not self.fired and (reason := self.stalled()):
+                self._broken = reason
+                self._fire(Verdict.BROKEN)
         self.deadline.seconds = self.jail.limits.timeout_seconds
         if self._excused and self.deadline.has_passed():
             self.deadline.excuse(self._excused())
@@ -151,7 +176,7 @@ class Watch:
         if self._excused:
             self.deadline.excuse(self._excused())
         counters = self._counters()
-        used = counters.cpu_seconds - self._before.cpu_seconds
+        used = 0.0 if self._lifted else counters.cpu_seconds - self._before.cpu_seconds
         self._next_sample = monotonic() + self._sample_interval(used)
         if counters.oom_kills > self._before.oom_kills:
             self._fire(Verdict.OOM)
@@ -193,6 +218,7 @@ class Watch:
         ``completed``: the payload gave its result, so its end is no crash. ``last``: name and kill what is
         still running. ``no_space``: the payload says that it failed with ENOSPC.
         """
+        self.resume()
         wall = monotonic() - self._started
         leaked: tuple[str, ...] = ()
         if last and not self.fired:

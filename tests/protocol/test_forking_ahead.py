@@ -130,7 +130,8 @@ def test_kills_watchdogs_and_stopping_amid_a_stretch(project):
         write(project, conftest=COUNTING, test_it=source), "-x", "-o", "faulthandler_timeout=1"
     )
     assert list(result.outcomes().values()) == ["passed", "passed", "xfailed", "passed", "passed", "failed"]
-    assert count == 2
+    # The third is made in case the wide fixture turns out to be live.
+    assert count == 3
     assert "wide down" in result.output
     assert "Timeout (0:00:01)!" in result.output
 

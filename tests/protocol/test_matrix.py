@@ -26,6 +26,8 @@ def test_a_suite_gives_plain_pytests_results(case, suite, path):
     routes = {it["route"] for it in runs[0].jails.values()}
     if suite == "hooks" and path in ("ahead", "in-call"):  # its conftest file rules both out
         assert routes == {"forked directly"}
+    elif (suite, path) == ("fixtures", "in-call"):  # each of its tests has a fixture that takes the request
+        assert routes == {"forked directly", "forked ahead"}
     else:
         slower = [it for _, it in PATHS.values()][: [*PATHS].index(path)] if "scope" not in mode else []
         assert route in routes and routes <= {route, *slower}

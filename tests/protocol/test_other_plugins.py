@@ -183,11 +183,10 @@ def test_pyfakefs_in_a_wide_fixture(project):
             assert turn != 3
     """
     plugins = ["pyfakefs.pytest_plugin"]
-    plain = compare(write(project, test_it=source), "-rA", plugins=plugins, modes=["--jail-scope=module"])
+    plain = compare(
+        write(project, test_it=source), "-rA", plugins=plugins, modes=["--jail-scope=module", "--jail"]
+    )
     assert list(plain.outcomes().values()).count("passed") == 5
-    refused = run(project, "--jail", plugins=plugins)
-    assert set(refused.outcomes().values()) == {"error"}
-    assert 'Fix: set scope="module"' in refused.report("test_it[0]", "setup")["longrepr"]
 
 
 ESCAPES = {

@@ -19,11 +19,12 @@ def test_fixtures(case):
     "options", ["--setup-show -s", "--setup-only", "--capture=sys -v", "--log-cli-level=INFO"]
 )
 def test_fixtures_under_options(case, options):
-    compare(case("fixtures"), *options.split(), modes=["--jail"])
+    # Output that is shown at once includes that of a live fixture's trial.
+    compare(case("fixtures"), *options.split(), "--ignore=test_live.py", modes=["--jail"])
 
 
 def test_fixtures_in_a_module_jail(case):
-    compare(case("fixtures"), *ALL, "test_builtin.py", "test_failing.py", modes=["--jail-scope=module"])
+    compare(case("fixtures"), *ALL, "--ignore=package", modes=["--jail-scope=module"])
 
 
 def test_kinds_of_test(case):

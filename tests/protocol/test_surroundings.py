@@ -7,28 +7,6 @@ from support import callers, differential
 from support.differential import compare, run, write
 from support.host import require
 
-SERVER = """
-    import os, queue, socket, threading, pytest
-
-    @pytest.fixture(scope="module")
-    def server():
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            yield listener.getsockname()
-
-    @pytest.fixture(scope="module")
-    def echo():
-        asked, answered = queue.Queue(), queue.Queue()
-        threading.Thread(target=lambda: answered.put(asked.get()), daemon=True).start()
-        return asked, answered
-
-    def test_server(server):
-        socket.create_connection(server).close()
-
-    def test_thread(echo):
-        echo[0].put(1)
-        assert echo[1].get(timeout=float(os.environ["PYTEST_PATIENCE"]))
-"""
-
 
 def test_hints_name_the_fix_and_the_fix_works(project, tmp_path):
     (outside := tmp_path / "out side.txt").write_text("data")
@@ -39,27 +17,17 @@ def test_hints_name_the_fix_and_the_fix_works(project, tmp_path):
         def test_path(): open({str(outside)!r}).close()
         def test_nothing_to_do_with_jails(): open("/no/such/" + os.environ["NO_SUCH_VARIABLE"])
     """
-    write(project, test_it=source, test_server=SERVER)
-    env = {"DATABASE_URL": "secret value", "PYTEST_PATIENCE": "0.1"}
+    write(project, test_it=source)
+    env = {"DATABASE_URL": "secret value"}
     result = run(project, "--jail", env=env)
     assert 'pass_env=["DATABASE_URL"]' in result.report("test_variable")["longrepr"]
     assert differential.steady(f'mounts=["{outside}"]') in result.report("test_path")["longrepr"]
-    assert 'network="host"' in result.report("test_server")["longrepr"]
-    assert 'scope="module"' in result.report("test_thread")["longrepr"]
-    polling = (
-        SERVER.partition("    def test_server")[0]
-        + "    def test_it(echo): assert threading.Event().wait(0.6)"
-    )
-    polled = run(write(project, polling=polling), "--jail", "polling.py")
-    assert "--jail-scope=worker" in polled.report("test_it")["longrepr"]
     assert "--- jail" not in result.report("test_nothing_to_do_with_jails")["longrepr"]
     assert "secret value" not in result.output
 
-    fixes = ["--jail-pass-env=DATABASE_URL", f"--jail-mounts={outside}:{outside}", "--jail-network=host"]
-    fixed = run(project, *fixes, "-k", "variable or path or (server and not thread)", env=env)
-    assert list(fixed.outcomes().values()) == ["passed"] * 3
-    in_a_module = run(project, "--jail-scope=module", "test_server.py", env={"PYTEST_PATIENCE": "60"})
-    assert list(in_a_module.outcomes().values()) == ["passed"] * 2
+    fixes = ["--jail-pass-env=DATABASE_URL", f"--jail-mounts={outside}:{outside}"]
+    fixed = run(project, *fixes, "-k", "variable or path", env=env)
+    assert list(fixed.outcomes().values()) == ["passed"] * 2
 
 
 def test_none_of_pytests_own_descriptors_go_in(project):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from pytest_jail.plugin.config.options import jails_every_test, jails_workers, run_settings
-from pytest_jail.settings import DEFINITIONS, Settings
+from pytest_jail.settings import FOR_TESTS, Settings
 from pytest_jail.values import Mount
 
 FILES = {
@@ -169,8 +169,8 @@ def test_another_plugin_may_own_a_name_that_starts_with_jail(pytester):
 
 def test_help_lists_a_flag_and_a_key_for_each_setting(pytester):
     text = pytester.runpytest_inprocess("--help").stdout.str()
-    assert [name for name in DEFINITIONS if f"--jail-{name.replace('_', '-')}=" not in text] == []
-    assert [name for name in DEFINITIONS if f"jail_{name} (" not in text] == []
+    assert [name for name in FOR_TESTS if f"--jail-{name.replace('_', '-')}=" not in text] == []
+    assert [name for name in FOR_TESTS if f"jail_{name} (" not in text] == []
 
 
 def test_an_unused_plugin_loads_no_sandbox_and_prints_nothing(pytester):

@@ -109,6 +109,44 @@ class Broken(NamedTuple):
     traceback: str
 
 
+class Disconnect(NamedTuple):
+    """Close the way to the host's ports, before code runs that must have no effect there."""
+
+
+# These are about wide fixtures that a jail sets up. The answer to the first two is whether to go on.
+
+
+class FixtureBegins(NamedTuple):
+    name: Annotated[str, Raw]
+    #: How many fixtures of that name override it.
+    depth: int
+
+
+class FixtureEnded(NamedTuple):
+    name: Annotated[str, Raw]
+    depth: int
+    failure: Annotated[str | None, Either(None, str)]
+    #: As in holdings/observer.py.
+    holds: Annotated[list[str], [str]]
+    is_single: bool
+    ran_programs: bool
+    holds_files: bool
+
+
+class FixtureFinishes(NamedTuple):
+    """Its teardown is about to run."""
+
+
+class Abandoned(NamedTuple):
+    """The test's setup has been undone, as pytest asked."""
+
+
+class Left(NamedTuple):
+    """The wide fixtures are torn down, as a ``RunTest`` with no test asked."""
+
+    failure: Annotated[str | None, Either(None, str)]
+
+
 # Only a worker's jail sends these.
 
 
@@ -153,8 +191,8 @@ class SessionEnded(NamedTuple):
 class RunTest(NamedTuple):
     """The one command with content. In its place, None ends the jail's work."""
 
-    #: In ``session.items``, the test and the one after it.
-    position: int
+    #: In ``session.items``, the test and the one after it. With no test, only tear down towards the next.
+    position: int | None
     following: int | None
     #: The jail goes on after this test.
     stays: bool = True
@@ -163,6 +201,9 @@ class RunTest(NamedTuple):
     seeds: dict[str, bytes] | None = None
     #: A fork that was made in the call hook need only call the function.
     only_calls: bool = False
+    #: What has been logged outside in this test's setup, and whether plugins' hooks were heard there.
+    logged: str = ""
+    hooks_have_begun: bool = False
 
 
 _KINDS = {

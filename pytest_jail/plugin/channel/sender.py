@@ -13,13 +13,16 @@ from typing import Any, NoReturn
 
 import pytest
 
-from pytest_jail.internals import reports
+from pytest_jail.internals import MODULES, reports
 from pytest_jail.plugin.channel import messages, relays, standins
 from pytest_jail.plugin.channel.link import Link, Message
 from pytest_jail.plugin.channel.output import Streams
 from pytest_jail.plugin.channel.report_checks import serialize
+from pytest_jail.plugin.compat import pools
 from pytest_jail.plugin.compat.coverage import CoverageSender
+from pytest_jail.plugin.files.open_files import shared_files
 from pytest_jail.plugin.losses.probe import Probe
+lazy from pytest_jail.plugin.holdings.stand_ins import StandIns
 
 __tracebackhide__ = True
 
@@ -51,6 +54,16 @@ class Sender:
         self.copies = 0
         self._keywords = self._marks = self._subprocess_faults = 0
         streams.adopt(link.captured)
+        self.stand_ins: StandIns | None = None
+        self._plan = shared_files(config).last_plan
+
+    def arrive(self, withheld: frozenset[bytes]) -> None:
+        """This process is now the jail's own, and has its variables."""
+        self.probe.watch_variables(withheld)
+        if self._plan and self._plan.replacements:
+            self.stand_ins = StandIns(self._plan.replacements)
+        if self._plan and (self._plan.thread_pools or "multiprocessing" in MODULES):
+            pools.start_afresh(self._plan.thread_pools)
 
     def divert(self, log_handlers: dict[str, Any]) -> None:
         relays.divert_logs(log_handlers, self._log)
@@ -88,7 +101,10 @@ class Sender:
         self.send_notes(error, whole=error is not None)
 
     def send_notes(self, error: BaseException | None, *, whole: bool) -> None:
-        if notes := self.probe.take(error, whole=whole):
+        notes = self.probe.take(error, whole=whole)
+        if self.stand_ins and (used := self.stand_ins.take_used()):
+            notes["used"] = used
+        if notes:
             self.link.send(messages.Notes(notes))
 
     def send_expectation(self, item: pytest.Item) -> None:

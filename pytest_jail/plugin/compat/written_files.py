@@ -28,7 +28,7 @@ from pytest_jail.text import format_size
 MOST_ASKED, MOST_UNASKED = 4 << 30, 64 << 20
 _BLOCK = 4096
 _FOR_SNAPSHOTS = re.compile(r"[^.]*(snapshot|cassette|golden|expected|baseline|regtest)[^.]*", re.IGNORECASE)
-_RUNNABLE = re.compile(
+RUNNABLE = re.compile(
     r".*\.(py[cdiw]?|pth|so|egg-link)|(pytest|tox)\.(ini|toml)|setup\.cfg|pyproject\.toml|\..*"
 )
 
@@ -118,7 +118,7 @@ class PluginFiles:
 
     def _apply(self, path: str, new: File | None, place: _Place) -> bool:
         """Make the host's ``path`` like the jail's. A link of the host's, or any program, is left alone."""
-        if os.path.realpath(path) != path or _RUNNABLE.fullmatch(os.path.basename(path)):
+        if os.path.realpath(path) != path or RUNNABLE.fullmatch(os.path.basename(path)):
             return False
         if new is None:
             return self._jail is not None and _remove(path, self._jail)
@@ -168,7 +168,7 @@ def _lies_below(folder: str) -> Callable[[str], bool]:
 
 def _remove(path: str, jail: OpenJail) -> bool:
     """What another xdist worker has just written stays."""
-    if os.path.islink(path) or _RUNNABLE.fullmatch(os.path.basename(path)):
+    if os.path.islink(path) or RUNNABLE.fullmatch(os.path.basename(path)):
         return False
     if os.path.isdir(path):
         if [_remove(os.path.join(path, name), jail) for name in os.listdir(path)].count(False) == 0:

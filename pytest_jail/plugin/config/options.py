@@ -8,17 +8,17 @@ import pytest
 
 from pytest_jail.errors import SettingError
 from pytest_jail.internals import ini_table
-from pytest_jail.settings import DEFINITIONS, Definition, Settings, parse_settings
+from pytest_jail.settings import FOR_TESTS, Definition, Settings, parse_settings
 from pytest_jail.values import suggest
 
 MARKERS = (
-    f"jail({', '.join(DEFINITIONS)}): run the test in a jail. Every keyword is optional.",
+    f"jail({', '.join(FOR_TESTS)}): run the test in a jail. Every keyword is optional.",
     "nojail: exempt the test from --jail and from outer jail markers.",
     "grade(points=1, hidden=False): what the test is worth to `pytest-jail grade`.",
 )
 _SETTINGS = pytest.StashKey[Settings]()
-_FLAGS = {name: "--jail-" + name.replace("_", "-") for name in DEFINITIONS}
-_KEYS = {f"jail_{name}": name for name in DEFINITIONS}
+_FLAGS = {name: "--jail-" + name.replace("_", "-") for name in FOR_TESTS}
+_KEYS = {f"jail_{name}": name for name in FOR_TESTS}
 _NAME = r"[A-Za-z_][\w.]*"
 _CONFIGURATION_FILES = ("pyproject.toml", "tox.ini", "setup.cfg")
 _OWN_SECTION = rb"""(?mi)^(?:\xef\xbb\xbf)?\[ *((?:tool[.:])?["']?(?:pytest[-_.:]?)?jail["']?) *[].]"""
@@ -46,7 +46,7 @@ def add_options(parser: pytest.Parser) -> None:
     group.addoption(
         "--jail", dest="jail", action="store_true", help="jail every test; each setting's flag implies it"
     )
-    for name, it in DEFINITIONS.items():
+    for name, it in FOR_TESTS.items():
         text = f"{it.help} (default: {it.default})"
         action = "append" if it.many else "store"
         group.addoption(_FLAGS[name], dest=f"jail_{name}", action=action, metavar=it.metavar, help=text)
@@ -119,7 +119,7 @@ def jails_every_test(config: pytest.Config) -> bool:
                 "module; drop --jail, and the other --jail-* flags apply to the module's jail"
             )
         return False
-    return explicit or any(flag_value(config, name) is not None for name in DEFINITIONS)
+    return explicit or any(flag_value(config, name) is not None for name in FOR_TESTS)
 
 
 def jails_workers(config: pytest.Config) -> bool:
@@ -208,7 +208,7 @@ def _parse_keys(table: Mapping[str, object], base: os.PathLike[str], origin: str
     for key, value in table.items():
         if name := _KEYS.get(key):
             try:
-                given[name] = _from_text(value, DEFINITIONS[name]) if isinstance(value, str) else value
+                given[name] = _from_text(value, FOR_TESTS[name]) if isinstance(value, str) else value
             except ValueError as error:
                 raise pytest.UsageError(f"{origin}: {key}: {error}") from None
     return checked(given, base, origin)

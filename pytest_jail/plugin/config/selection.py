@@ -21,7 +21,7 @@ _CHOICE = pytest.StashKey[_Choice]()
 _FINAL = pytest.StashKey[_Choice]()
 _PLANNED = pytest.StashKey[bool]()
 #: Values that only spell out a default, and so need no different jail.
-_DEFAULTS = {"network": "none", "seccomp": "default", "scope": "test"}
+_DEFAULTS = {"network": "none", "seccomp": "default", "scope": "auto"}
 
 
 def settings_for(item: pytest.Item) -> Settings | None:

@@ -25,12 +25,14 @@ from pytest_jail.plugin.compat.known import ATTEMPT_COUNTERS, Route, package_of
 from pytest_jail.plugin.config.selection import settings_for
 from pytest_jail.plugin.fast import forking_in_call, routes
 from pytest_jail.plugin.fast.forking_in_call import InCall
-from pytest_jail.plugin.run import scopes
 from pytest_jail.plugin.run.child import Child, flush_terminal, working_directory
 from pytest_jail.plugin.run.inherited import Inherited
 from pytest_jail.plugin.run.jailed_test import Inside
 from pytest_jail.plugin.run.state import Run
+from pytest_jail.plugin.sharing.placement import Placer
+from pytest_jail.plugin.sharing.reach import NOTHING, Reach
 from pytest_jail.sandbox.forks.fork_server import ForkServer, Replica
+from pytest_jail.settings import Settings
 
 __tracebackhide__ = True
 
@@ -70,8 +72,10 @@ def _special_parents(item: pytest.Item) -> list[object]:
 
 
 class ForkingAhead:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, placer: Placer) -> None:
+        self._run, self._placer = run, placer
+        #: What the model's jail reaches for its fixtures' sake.
+        self._reach: Reach | None = None
         #: The test that was last forked from pytest itself, unless something has changed since.
         self._model: pytest.Item | None = None
         self._server: ForkServer | None = None
@@ -85,7 +89,7 @@ class ForkingAhead:
     def follow(self, item: pytest.Item) -> None:
         """This test has been forked from pytest itself, so those like it may come from a copy."""
         self.close()
-        self._model = item
+        self._model, self._reach = item, self._placer.is_simple(item, settings_for(item) or Settings())
 
     def close(self) -> None:
         """Something that a test could see has changed, or is about to."""
@@ -162,8 +166,8 @@ class ForkingAhead:
             return False
         if item.parent is not model.parent and _special_parents(item) != _special_parents(model):
             return False
-        wide = fixtures.wide_fixtures(item, scopes.outside_scopes(settings))
-        return all(fixtures.is_ready(item, it) for it in wide) and self._run.position(item) is not None
+        is_like = self._reach is not None and self._placer.is_simple(item, settings) == self._reach
+        return is_like and self._run.position(item) is not None
 
     def _is_worthwhile(self, item: pytest.Item) -> bool:
         first = self._run.position(item) or 0
@@ -186,7 +190,9 @@ class ForkingAhead:
         flush_terminal()
         waits_in_call = self._allowed.route is Route.IN_CALL and forking_in_call.is_bare(item)
         self._call_folder = _folder(item) if waits_in_call else None
-        self._spec, self._cwd = run.view.spec(settings), working_directory()
+        self._settings, self._cwd = settings, working_directory()
+        self._spec = run.view.spec((self._reach or NOTHING).added_to(settings))
+        self._plan = run.plan_fork()
         # The forks know these descriptors by number. Each is given pipes and a channel of its own there.
         with (
             closing(Streams(run.config, run.colours)) as streams,
@@ -211,7 +217,7 @@ class ForkingAhead:
 
         def fork() -> None:
             gc.freeze()
-            replica.serve(self._run.last_environment, self._spec)
+            replica.serve(self._run.last_environment, bool(self._spec.settings.rootfs))
             link.adopt()
             inherited.undo_fork_hooks()
             inside.arrive()
@@ -224,7 +230,8 @@ class ForkingAhead:
 
     def _add_spare(self) -> None:
         assert self._server
-        child = Child(self._run, self._spec)
+        child = Child(self._run, self._spec, self._plan)
+        child.settings = self._settings
         try:
             child.invite(self._server, self._cwd, self._pipes, self._channel)
         except BaseException:

@@ -1,18 +1,26 @@
-"""The open files and sockets that a jailed test shares with pytest.
+"""The descriptors that imports, wide fixtures and unjailed tests have opened, and what a fork gets of each.
 
-They are those that conftest files and test modules opened on import, and those that wide fixtures
-opened. Every other descriptor is pytest's own, or a plugin's, and stays outside.
+Every other descriptor is pytest's own, or a plugin's, and stays outside.
 """
 
 import contextlib
-import io
 import os
 import stat
 import tempfile
-from collections.abc import Iterator
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import pytest
+
+# Every run of pytest loads this module, and most have no jail.
+lazy from pytest_jail.native.requests import is_ours
+lazy from pytest_jail.plugin.compat import pools
+lazy from pytest_jail.plugin.holdings.descriptors import Descriptor, Kind, classify, file_objects
+lazy from pytest_jail.plugin.holdings.stand_ins import describe
+lazy from pytest_jail.sandbox.processes.descriptors import Kept, examine
+
+CONFTEST = "a conftest file's import"
 
 _Identity = tuple[int, int]
 _KEY = pytest.StashKey["SharedFiles"]()
@@ -77,45 +85,103 @@ class EarlyTemporaryFiles:
             ]
 
 
+class ForkPlan(NamedTuple):
+    """What becomes of pytest's descriptors and pools in a fork."""
+
+    kept: Any
+    replacements: Sequence[Any] = ()
+    thread_pools: Sequence[Any] = ()
+
+
 class SharedFiles:
     def __init__(self) -> None:
         self.temporary = EarlyTemporaryFiles()
+        #: The threads that are pytest's or xdist's own, and those that ran after the first conftest files.
+        self.own_threads = self.conftest_threads = _thread_ids()
         self._shared: dict[int, _Identity] = {}
-        self._writers: list[Any] | None = None
+        self._owners: dict[int, str] = {}
+        self._kinds: dict[int, Descriptor] = {}
+        self._writers: dict[int, list[Any]] | None = None
         self._offsets: dict[int, int] = {}
+        #: In a jail, the plan of its own fork.
+        self.last_plan: ForkPlan | None = None
 
     @contextlib.contextmanager
-    def opening(self) -> Iterator[None]:
-        """Share what is opened in this block, unless it is another way to one of pytest's own files."""
+    def opening(self, owner: str) -> Iterator[Callable[[], list[int]]]:
+        """Note what is opened in this block. Gives a function that lists it so far."""
         before = _open_now()
+        own = {found for fd, found in before.items() if self._shared.get(fd) != found}
+
+        def opened() -> list[int]:
+            """Without any that is another way to one of pytest's own files."""
+            new = [
+                (fd, it)
+                for fd, it in _open_now().items()
+                if before.get(fd) != it and _may_share(fd, it in own)
+            ]
+            for fd, found in new:
+                if self._shared.get(fd) != found:
+                    self._shared[fd], self._owners[fd], self._writers = found, owner, None
+                    self._kinds.pop(fd, None)
+            return [fd for fd, _ in new]
+
         try:
-            yield
+            yield opened
         finally:
-            own = {found for fd, found in before.items() if self._shared.get(fd) != found}
-            for fd, found in _open_now().items():
-                if before.get(fd) != found and _may_share(fd, found in own):
-                    self._shared[fd] = found
-                    self._writers = None
+            opened()
+            if owner == CONFTEST:
+                self.conftest_threads = _thread_ids()
 
     def descriptors(self) -> dict[int, _Identity]:
-        """The shared descriptors that are still open, each with its device and inode."""
+        """The noted descriptors that are still open, each with its device and inode."""
         if any(identity(fd) != found for fd, found in self._shared.items()):
             self._shared = {fd: found for fd, found in self._shared.items() if identity(fd) == found}
         return self._shared
 
+    def sort(self, fds: list[int]) -> dict[int, Descriptor]:
+        found = classify([fd for fd in fds if not is_ours(fd)]) if fds else {}
+        self._kinds |= found
+        return found
+
     def withdraw(self, own: set[_Identity | None]) -> None:
         """Stop sharing the descriptors that lead to these files."""
         self._shared = {fd: found for fd, found in self._shared.items() if found not in own}
+
+    def plan(self, *, may_drop_pools: bool, gives_sockets: bool = False) -> ForkPlan:
+        """``gives_sockets``: the fork is the only one that will ever use them."""
+        if unsorted := [fd for fd in self.descriptors() if fd not in self._kinds]:
+            self.sort(unsorted)
+        kinds = {fd: self._kinds[fd] for fd in self._shared if fd in self._kinds}
+        if may_drop_pools and self._writers is None and any(it.is_live for it in kinds.values()):
+            pools.drop_idle_connections(with_django=True)
+            kinds = {fd: it for fd, it in kinds.items() if fd in self.descriptors()}
+        self.flush()
+        if not kinds:
+            self.last_plan = ForkPlan(Kept(), (), pools.executors())
+            return self.last_plan
+        as_they_are = {Kind.SHARED, Kind.TEXT, *[Kind.SOCKET] * gives_sockets}
+        read_only = {fd for fd, it in kinds.items() if it.kind is Kind.FILE}
+        kept = [fd for fd, it in kinds.items() if it.kind in (*as_they_are, Kind.FILE, Kind.NAMELESS)]
+        replacements = [
+            describe(fd, it, self._owners[fd], (self._writers or {}).get(fd, ()))
+            for fd, it in kinds.items()
+            if it.kind not in as_they_are
+        ]
+        self.last_plan = ForkPlan(examine(kept, read_only), replacements, pools.executors())
+        return self.last_plan
 
     def flush(self) -> None:
         """Write out Python's buffers, which a fork would double and a jail's end would lose."""
         if not self._shared:
             return
         if self._writers is None:
-            self._writers = self._find_writers()
-        for reference in self._writers:
-            with contextlib.suppress(OSError, ValueError, RuntimeError, ReferenceError):
-                reference.flush()
+            wanted = [fd for fd in self.descriptors() if _is_buffered_for_writing(fd)]
+            self._writers = {fd: [*map(weakref.proxy, it)] for fd, it in file_objects(wanted).items()}
+        for fd, writers in self._writers.items():
+            if fd not in self._kinds or self._kinds[fd].kind in (Kind.SHARED, Kind.TEXT, Kind.NAMELESS):
+                for writer in writers:
+                    with contextlib.suppress(OSError, ValueError, RuntimeError, ReferenceError):
+                        writer.flush()
 
     def note_offsets(self) -> None:
         self._offsets = {fd: os.lseek(fd, 0, os.SEEK_CUR) for fd in self._shared if _is_read_only_file(fd)}
@@ -127,19 +193,12 @@ class SharedFiles:
                 os.lseek(fd, offset, os.SEEK_SET)
         self._offsets = {}
 
-    def _find_writers(self) -> list[Any]:
-        import gc
-        import weakref
 
-        wanted = {fd for fd in self._shared if _is_buffered_for_writing(fd)}
-        kinds = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
-        writers = []
-        for candidate in gc.get_objects() if wanted else ():
-            if type(candidate) in kinds:
-                with contextlib.suppress(OSError, ValueError, AttributeError):
-                    if candidate.fileno() in wanted:
-                        writers.append(weakref.proxy(candidate))
-        return writers
+def _thread_ids() -> frozenset[int]:
+    try:
+        return frozenset(map(int, os.listdir("/proc/self/task")))
+    except OSError:
+        return frozenset()
 
 
 def _may_share(fd: int, same_inode_as_own: bool) -> bool:

@@ -41,6 +41,8 @@ class View:
         self._early = shared_files(config).temporary
         #: Where wide fixtures' temporary files go, once one has asked.
         self.temporary: str | None = None
+        #: The files of live fixtures that come out of their jails.
+        self.carried_files: set[str] = set()
 
     @functools.cached_property
     def plugin_files(self) -> PluginFiles:
@@ -54,6 +56,11 @@ class View:
     def shows(self, path: str) -> bool:
         """Whether a path lies in a directory that jails see and can write to."""
         return any(within(path, folder) for folder in self.spec(Settings()).writable)
+
+    def is_temporary(self, path: str) -> bool:
+        """Whether a path lies below this run's temporary folders."""
+        folders = filter(None, (fixtures.base_temp(self._config), self.temporary))
+        return any(path.startswith(f"{it}/") for it in folders)
 
     @contextlib.contextmanager
     def temporary_files(self) -> Iterator[None]:

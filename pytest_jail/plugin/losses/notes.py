@@ -7,27 +7,29 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_jail.plugin.losses.withheld import Withheld
+from pytest_jail.plugin.plain.shapes import conform
 from pytest_jail.sandbox.channel import Garbled
-from pytest_jail.sandbox.open_jail import OpenJail
-from pytest_jail.settings import Settings
+lazy from pytest_jail.plugin.holdings.stand_ins import explain
 
 if TYPE_CHECKING:
+    from pytest_jail.plugin.run.child import Child
     from pytest_jail.plugin.run.state import Run
 
 _LONGEST_EVIDENCE = 1 << 18
 _WAITED = re.compile(r"Timeout|timed out|\bEmpty\b")
 _LONG_ENOUGH_TO_WAIT = 0.5
-_THREADS_HINT = (
-    'A wide fixture\'s threads do not run in the jail. Set scope="module" to start them inside it, '
-    "or for a session fixture use --jail-scope=worker."
-)
+_COULD_NOT_USE = re.compile(r"Bad file descriptor|disk I/O error|readonly database|closed|EOF|\[Errno 22\]")
 
 
 class Notes:
-    def __init__(self, run: Run, jail: OpenJail, settings: Settings, item: pytest.Item | None = None) -> None:
-        self._run = run
+    def __init__(self, run: Run, child: Child, item: pytest.Item | None = None) -> None:
+        self._run, self._child = run, child
         self._item = item
-        self.withheld = Withheld(jail, settings, run.withheld)
+        self.withheld = Withheld(child.jail, child.settings, child.withheld)
+        #: For a failure, beside the hints that are found here.
+        self.advice: list[str] = []
+        #: The descriptors whose stand-ins the test has used.
+        self._used: set[int] = set()
         self._lost: list[dict[str, object]] = []
         #: A failure speaks of a full disk, which the test's teardown may since have freed.
         self.no_space = False
@@ -37,6 +39,7 @@ class Notes:
         if type(notes) is not dict:
             raise Garbled("notes that are not a map")
         self.withheld.take(notes)
+        self._used.update(conform(notes.get("used", []), [int]))
         if "lost" in notes and self._item:
             self._lost = self._run.readers.take(notes["lost"], self._item)
 
@@ -47,14 +50,30 @@ class Notes:
         has_waited = seconds >= _LONG_ENOUGH_TO_WAIT or _WAITED.search(evidence)
         return [
             *self.withheld.hints(evidence),
-            *[_THREADS_HINT] * bool(has_waited and self._run.has_fixture_threads()),
+            *self._stand_ins(is_suspect=bool(_COULD_NOT_USE.search(evidence))),
+            *(self.hints_at_timeout() if has_waited else ()),
+            *self.advice,
         ]
 
     def hints_at_timeout(self) -> list[str]:
-        return [_THREADS_HINT] * self._run.has_fixture_threads()
+        stall = self._child.stall
+        if not (lost := stall.lost()) or self._child.settings.scope == "worker":
+            return []
+        return [
+            f"Threads that were started outside the jail, such as {lost[0]}, do not run in it. {stall.fix()}"
+        ]
+
+    def _stand_ins(self, *, is_suspect: bool = False) -> list[str]:
+        """``is_suspect``: the test failed as it would on a descriptor whose use does not show."""
+        replacements = self._child.plan.replacements
+        found = [it for it in replacements if it.fd in self._used]
+        found = found or [it for it in replacements if is_suspect and it.descriptor.is_live]
+        return list(dict.fromkeys(explain(it, was_used=it.fd in self._used) for it in found))[:3]
 
     def objection(self, outcome: str, longrepr: object, xfail_reason: str | None) -> str | None:
         """Why a report that is no failure cannot stand, if it cannot."""
+        if self._used and (lines := self._stand_ins()):
+            return "\n".join(lines)
         if outcome == "passed":
             return self.withheld.after_pass()
         if outcome != "skipped":

@@ -201,7 +201,9 @@ def _missing(error: BaseException | None) -> list[str]:
     unloaded = [name for name in (*_NO_MODULE.findall(str(error)), *_modules) if name not in sys.modules]
     modules = [os.path.join(it, name + end) for name in unloaded for it in sys.path for end in ("", ".py")]
     candidates = dict.fromkeys(map(os.path.abspath, (*paths, *programs, *modules)))
-    return [path for path in candidates if not os.path.lexists(path)][: MOST_NOTED * 20]
+    # The host's socket can be seen in a folder that the jail shows, but it refuses the jail.
+    sockets = [os.path.abspath(it) for it in _addresses if type(it) is str and it and "\0" not in it]
+    return [*sockets, *(path for path in candidates if not os.path.lexists(path))][: MOST_NOTED * 20]
 
 
 def _blamed(error: BaseException | None) -> Iterator[object]:

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import shlex
+import stat
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -13,6 +14,8 @@ from pytest_jail.sandbox.host import within
 from pytest_jail.sandbox.mounts.view import SYSTEM_DIRECTORIES
 from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.settings import Settings
+from pytest_jail.values import Service
+lazy from pytest_jail.sandbox.network.forwarder import listeners
 
 _MOST_PATHS, _MOST_NAMED = 4000, 3
 _WORD = re.compile(r"[A-Za-z_]\w+")
@@ -64,6 +67,10 @@ class Withheld:
         """The variables that only code other than the tests' own asked for."""
         return sorted(name for name, place in self._variables.items() if place is None)
 
+    def has_surely_mattered(self) -> bool:
+        """Whether the project's own code met a withheld variable, or anything met a withheld service."""
+        return any(self._variables.values()) or bool(self._hosts_services(""))
+
     def after_pass(self) -> str | None:
         """Why a test that passed is an error all the same, if it is."""
         asked = {name: place for name, place in self._variables.items() if place}
@@ -77,13 +84,17 @@ class Withheld:
     def after_giving_up(self, word: str, reason: str) -> str | None:
         """Why a test that has ``word`` skipped or xfailed is an error instead, if it is."""
         variables = {*self._variables, *filter(self._is_withheld, _WORD.findall(reason))}
-        paths, ports = self._hosts_paths(reason), self._hosts_ports()
+        paths, ports = self._hosts_paths(reason), self._hosts_services(reason)
         if not (variables or paths or ports):
             self.is_offline = self._settings.network != "host" and bool(
                 _NO_NETWORK.search(reason) or network.unroutable_packets(self._jail.pid)
             )
             return None
-        things = [*sorted(variables), *map(harmless, paths), *(f"the host's port {it}" for it in ports)]
+        things = [
+            *sorted(variables),
+            *map(harmless, paths),
+            *(harmless(f"the host's {_named(it)}") for it in ports),
+        ]
         headline = f"the test {word} after its jail withheld {', '.join(things)}"
         return "\n".join(
             [headline, *[f"Its reason: {reason}"] * bool(reason), *self._fixes(variables, paths, ports)]
@@ -92,9 +103,12 @@ class Withheld:
     def hints(self, evidence: str) -> list[str]:
         """For a failure with this traceback: what may have caused it, and the setting that helps."""
         variables = {*self._variables, *filter(self._is_withheld, _QUOTED_VARIABLE.findall(evidence))}
-        lines = list(self._ways_in(variables, self._hosts_paths(evidence), ports := self._hosts_ports()))
+        ports = self._hosts_services(evidence)
+        lines = list(self._ways_in(variables, self._hosts_paths(evidence), ports))
         if self._settings.network != "host" and not ports and _NO_NETWORK.search(evidence):
-            lines.append('The jail has no network. Set network="host" to give it the host\'s.')
+            lines.append(
+                'The jail has no network. Set network="host", or connect=["HOST:PORT"] for one service.'
+            )
         if f"[Errno {errno.EROFS}]" in evidence:
             lines.append(
                 'That path is read-only in the jail. To write to the host, set mounts=["FOLDER:rw"].'
@@ -105,38 +119,46 @@ class Withheld:
         settings, found = self._settings, list[str]()
         kept_out = [it for it in settings.withhold or () if it.startswith("/")]
         kept_out += [*_NEVER_THE_HOSTS, *(SYSTEM_DIRECTORIES if settings.rootfs else ())]
-        mentioned = ("".join(groups) for groups in _PATH.findall(text)[:_MOST_PATHS])
-        for path in dict.fromkeys(map(os.path.normpath, (*self._paths, *mentioned))):
+        for path in self._looked_for(text):
             is_new = path.startswith("/") and not any(within(path, it) for it in (*kept_out, *found))
-            if is_new and os.path.exists(path) and not self._jail.shows(path):
+            if is_new and os.path.exists(path) and not (self._jail.shows(path) or _is_socket(path)):
                 found = [*(it for it in found if not within(it, path)), path]
                 if len(found) == _MOST_NAMED:
                     break
         return found
 
-    def _hosts_ports(self) -> list[int]:
-        if self._settings.network == "host":
-            return []
+    def _looked_for(self, text: str) -> Iterable[str]:
+        mentioned = ("".join(groups) for groups in _PATH.findall(text)[:_MOST_PATHS])
+        return dict.fromkeys(os.path.normpath(it) for it in (*self._paths, *mentioned) if "\0" not in it)
+
+    def _hosts_services(self, text: str) -> list[Service]:
+        """What the test could not connect to, though the host serves it."""
+        found = {Service(it) for it in self._looked_for(text) if it.startswith("/") and _is_socket(it)}
+        found |= self._hosts_ports() if self._settings.network != "host" else set()
+        found -= set(self._jail.settings.connect or ())
+        return sorted(it for it in found if str(it.port or it.host) not in (self._settings.withhold or ()))
+
+    def _hosts_ports(self) -> set[Service]:
         self.listen()
-        ports = set(self._ports)
+        tried = {Service("", port) for port in self._ports}
         # The jail's loopback hears only IPv4, and never a connection to another address of the host's.
-        if others := [it for it in self._addresses if it[0] != "localhost" and it[0][:4] != "127."]:
+        if others := [it for it in self._addresses if it[0] != "localhost" and it[0][:6] != "127.0."]:
             import psutil
 
             own = {it.address for addresses in psutil.net_if_addrs().values() for it in addresses}
-            ports.update(port for host, port in others if host in own)
-        ports = {port for port in ports if str(port) not in (self._settings.withhold or ())}
-        return sorted(ports and ports & network.listening_ports())
+            tried.update(Service("" if host == "::1" else host, port) for host, port in others if host in own)
+        served = {port for _, port in listeners()} if tried else ()
+        return {it for it in tried if it.port in served}
 
     def _fixes(
-        self, variables: Iterable[str], paths: Collection[str] = (), ports: Collection[int] = ()
+        self, variables: Iterable[str], paths: Collection[str] = (), ports: Collection[Service] = ()
     ) -> list[str]:
-        things = [*sorted(variables), *paths, *map(str, ports)]
+        things = [*sorted(variables), *paths, *(str(it.port or it.host) for it in ports)]
         keeping = _setting("withhold", [*(self._settings.withhold or ()), *things])
         return [*self._ways_in(variables, paths, ports), f"If the jail is meant to lack that, set {keeping}."]
 
     def _ways_in(
-        self, variables: Iterable[str], paths: Collection[str], ports: Collection[int]
+        self, variables: Iterable[str], paths: Collection[str], ports: Collection[Service]
     ) -> Iterator[str]:
         """A setting is replaced whole, so each line repeats what it held."""
         settings = self._settings
@@ -145,16 +167,25 @@ class Withheld:
             yield f"{', '.join(names)}: set outside the jail, but not passed in. Set {passing}."
         if paths:
             mounts = [f"{it.source}:{it.target}{':rw' * it.writable}" for it in settings.mounts or ()]
-            # A socket or a device can only be mounted for writing.
+            # A device or a FIFO can only be mounted for writing.
             mounts += [it + ":rw" * (not os.path.isfile(it) and not os.path.isdir(it)) for it in paths]
             listed = harmless(", ".join(paths))
             yield f"{listed}: on the host, but not in the jail. Set {_setting('mounts', mounts)}."
         if ports:
-            yield (
-                f"Port {', '.join(map(str, ports))}: the host listens there, but the jail has a loopback "
-                "of its own. "
-                'Set network="host" (--jail-network=host).'
-            )
+            connect = _setting("connect", [str(it) for it in (*(settings.connect or ()), *ports)])
+            named = harmless(", ".join(map(_named, ports)))
+            yield f"The host listens on {named}, which the jail cannot reach. Set {connect}."
+
+
+def _is_socket(path: str) -> bool:
+    try:
+        return stat.S_ISSOCK(os.stat(path).st_mode)
+    except OSError:
+        return False
+
+
+def _named(service: Service) -> str:
+    return f"port {service}" if not service.host else str(service) if service.port else f"socket {service}"
 
 
 def _setting(name: str, values: list[str]) -> str:

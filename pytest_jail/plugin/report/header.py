@@ -34,7 +34,7 @@ def describe(config: pytest.Config) -> str:
     if config.option.jail_untrusted:
         subject, settings = f"untrusted {', '.join(config.option.jail_untrusted)}", settings.over(UNTRUSTED)
     elif options.jails_every_test(config):
-        subject = f"each {settings.scope or 'test'}"
+        subject = f"each {'test' if settings.scope in (None, 'auto') else settings.scope}"
     else:
         subject = "marked tests"
     workers = options.worker_specs(config)
@@ -58,6 +58,8 @@ def _enforced(settings: Settings, limits: Limits | None) -> str:
     values = limits or [getattr(settings, name) for name, _ in _LIMITS]
     parts = [f"{name} {show(value)}" for (name, show), value in zip(_LIMITS, values, strict=True) if value]
     parts += [f"network {settings.network or 'none'}", f"seccomp {settings.seccomp or 'default'}"]
+    if settings.connect:
+        parts.append(f"connect {' '.join(map(str, settings.connect))}")
     if settings.rootfs:
         parts.append(f"rootfs {settings.rootfs}")
     return ", ".join(parts)

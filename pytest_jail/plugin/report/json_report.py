@@ -20,6 +20,7 @@ _FIELDS = (
     "changes",
     "changes_truncated",
     "kept",
+    "shared",
 )
 
 

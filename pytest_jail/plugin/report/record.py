@@ -25,7 +25,7 @@ _MOST_DISCARDED = 6
 #: Python and pytest write these by themselves, and nobody misses them.
 _BY_PRODUCTS = ("__pycache__", ".pytest_cache", *known.BY_PRODUCTS)
 _KEY = pytest.StashKey["Recorder"]()
-_UNEVENTFUL_KEYS = frozenset(("verdict", "message", "route", "reason"))
+_UNEVENTFUL_KEYS = frozenset(("verdict", "message", "route", "reason", "shared", "holds", "is_first"))
 _uneventful: dict[tuple[object, ...], dict[str, Any]] = {}
 
 
@@ -73,6 +73,18 @@ def attach(
     report.jail = recorder_of(config).record(report.nodeid, outcome, failure, jail, findings)  # type: ignore[attr-defined]
 
 
+class _Known:
+    """For a jail that tests share: its files as the last test left them, and those named so far."""
+
+    def __init__(self) -> None:
+        self.mark: Mark | None = None
+        self.old_temporary: set[str] = set()
+        self.discarded: set[str] = set()
+
+    def is_stale(self, path: str) -> bool:
+        return path in self.old_temporary or path.rpartition("/")[2].startswith(_BY_PRODUCTS)
+
+
 class Recorder:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -81,11 +93,7 @@ class Recorder:
         self._lists_changes = config.option.jail_report is not None
         wanted = (config.option.jail_report, config.option.jail_usage, options.has_junit_properties(config))
         self._has_figures = any(wanted)
-        #: For a jail that tests share: its files as the last test left them, and what is known already.
-        self._jail: OpenJail | None = None
-        self._mark: Mark | None = None
-        self._old_temporary: set[str] = set()
-        self._discarded: set[str] = set()
+        self._known = dict["OpenJail", _Known]()
 
     def record(
         self,
@@ -116,28 +124,29 @@ class Recorder:
         return compact(record)
 
     def _add_files(self, record: dict[str, Any], nodeid: str, failed: bool, jail: OpenJail) -> None:
-        scope = jail.spec.settings.scope
-        self._follow(jail)
-        if scope != "worker" and (discarded := self.discarded(jail)):
+        if jail.spec.settings.scope != "worker" and (discarded := self.discarded(jail)):
             record["discarded"] = discarded
         if self._lists_changes:
             from pytest_jail.sandbox.layers.changes import changes
 
-            found = changes(jail, self._mark, MOST_CHANGES + 1, skip=self._is_stale)
+            known = self._about(jail)
+            found = changes(jail, known.mark, MOST_CHANGES + 1, skip=known.is_stale)
             record["changes"] = [{"path": _utf8(it.path), "kind": it.kind} for it in found[:MOST_CHANGES]]
             if len(found) > MOST_CHANGES:
                 record["changes_truncated"] = True
         if failed and self._keep:
             from pytest_jail.plugin.files.keep import keep_files
 
-            if kept := keep_files(jail, nodeid, self._keep, self._mark, self._is_stale):
+            known = self._about(jail)
+            if kept := keep_files(jail, nodeid, self._keep, known.mark, known.is_stale):
                 record["kept"] = _utf8(kept)
-        if scope in ("module", "worker"):
+        if jail.spec.adjustable:  # as only a jail for several tests is
             self.start_anew(jail)
 
-    def _follow(self, jail: OpenJail) -> None:
-        if jail is not self._jail:
-            self._jail, self._mark, self._old_temporary, self._discarded = jail, None, set(), set()
+    def _about(self, jail: OpenJail) -> _Known:
+        for closed in [it for it in self._known if it.is_closed]:
+            del self._known[closed]
+        return self._known.setdefault(jail, _Known())
 
     def start_anew(self, jail: OpenJail) -> None:
         """What the jail holds now is not the next test's doing."""
@@ -145,23 +154,20 @@ class Recorder:
             return
         from pytest_jail.sandbox.layers.changes import mark
 
-        self._follow(jail)
-        base, old = self._base_temp(), self._old_temporary
+        known = self._about(jail)
+        base, old = self._base_temp(), known.old_temporary
 
         def skip(path: str) -> bool:
             # Looking into every earlier tmp_path after each test would take quadratic time.
             if path not in old and path.rpartition("/")[0] == base:
                 old.add(path)
-            return self._is_stale(path)
+            return known.is_stale(path)
 
-        self._mark = mark(jail, skip=skip)
+        known.mark = mark(jail, skip=skip)
 
     def _base_temp(self) -> str | None:
         given = self._config.option.basetemp
         return fixtures.base_temp(self._config) or (given and os.path.realpath(given))
-
-    def _is_stale(self, path: str) -> bool:
-        return path in self._old_temporary or path.rpartition("/")[2].startswith(_BY_PRODUCTS)
 
     def discarded(self, jail: OpenJail) -> list[str]:
         """A few of the project's files that the jail has changed, and that were not yet named."""
@@ -175,18 +181,18 @@ class Recorder:
         from pytest_jail.plugin.files.shown import view_of
         from pytest_jail.sandbox.layers.changes import changes
 
-        self._follow(jail)
-        base, copied = self._base_temp(), view_of(self._config).plugin_files.copied_from(jail)
+        view, named = view_of(self._config), self._about(jail).discarded
+        base, copied = self._base_temp(), {*view.plugin_files.copied_from(jail), *view.carried_files}
 
         def skip(path: str) -> bool:
             if not path.startswith(self._project):
                 return not self._project.startswith(f"{path}/")
             is_by_product = path.rpartition("/")[2].startswith(_BY_PRODUCTS)
-            return path in self._discarded or path in copied or path == base or is_by_product
+            return path in named or path in copied or path == base or is_by_product
 
         found = changes(jail, limit=MOST_CHANGES, skip=skip)
         paths = [it.path for it in found if not (it.kind == "deleted" and jail.predates(it.path))]
-        self._discarded.update(paths)
+        named.update(paths)
         inside = [path.removeprefix(self._project) for path in paths if path.startswith(self._project)]
         return [_utf8(path) for path in inside[:_MOST_DISCARDED]]
 

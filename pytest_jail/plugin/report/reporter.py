@@ -31,6 +31,8 @@ class Reporter:
         self._results: list[Result] = []
         self._verdicts: Counter[str] = Counter()
         self._routes: Counter[tuple[str, str]] = Counter()
+        #: By live fixture and what it holds: how many tests shared its jail, and how many jails it had.
+        self._shared: dict[tuple[str, str], list[int]] = {}
         #: What xdist's workers said of themselves as they ended.
         self._workers: dict[str, dict[str, Any]] = {}
         self._report_note = ""
@@ -80,6 +82,9 @@ class Reporter:
             self._verdicts[result.record["verdict"]] += 1
             if "route" in result.record:
                 self._routes[result.record["route"], result.record.get("reason", "")] += 1
+            if "shared" in result.record:
+                counts = self._shared.setdefault((result.record["shared"], result.record["holds"]), [0, 0])
+                counts[:] = counts[0] + 1, counts[1] + result.record["is_first"]
             if self._path or self._hungriest is not None or summary.is_notable(result.record):
                 self._results.append(result)
 
@@ -123,7 +128,8 @@ class Reporter:
         # xdist's controller does not collect, so it learns of marked tests after the header.
         late = self._announce() if self._verdicts else None
         workers = [Result(f"worker {name}", record=said) for name, said in sorted(self._workers.items())]
-        summary.write_findings(terminalreporter, [*self._results, *workers], self._verdicts, self._routes)
+        results = [*self._results, *workers]
+        summary.write_findings(terminalreporter, results, self._verdicts, self._routes, self._shared)
         if self._hungriest is not None:
             summary.write_hungriest(terminalreporter, self._results, self._hungriest)
         if late:

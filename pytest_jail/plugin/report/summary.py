@@ -35,6 +35,7 @@ def write_findings(
     results: Sequence[Result],
     verdicts: Counter[str],
     routes: Counter[tuple[str, str]],
+    shared: Mapping[tuple[str, str], Sequence[int]],
 ) -> None:
     lines: dict[str, list[str]] = {}
     for result in results:
@@ -42,6 +43,11 @@ def write_findings(
             lines.setdefault(label, []).append(f"{result.nodeid} - {text}")
     for label, text in _shared_findings(results):
         lines.setdefault(label, []).append(text)
+    for (fixture, holds), (tests, jails) in shared.items():
+        jail = "one jail" if jails <= 1 else f"{jails} jails, each with a set-up of its own"
+        lines.setdefault("SHARED", []).append(
+            f"{fixture} holds {holds}, so its {_tests(tests)} ran in {jail}"
+        )
     for (route, reason), count in routes.most_common() if terminal.verbosity > 0 else ():
         lines.setdefault("ROUTE", []).append(f"{_tests(count)} {route}" + f", since {reason}" * bool(reason))
     if not lines:

@@ -6,25 +6,25 @@ import os
 import signal
 import sys
 
-import pytest
-
 from pytest_jail.deadline import Deadline
 from pytest_jail.errors import JailError
 from pytest_jail.plugin.channel import messages
 from pytest_jail.plugin.channel.keyboard import Console
 from pytest_jail.plugin.channel.link import READING, Link
 from pytest_jail.plugin.channel.output import Streams
-from pytest_jail.plugin.compat import generators
+from pytest_jail.plugin.compat import generators, pools
 from pytest_jail.plugin.compat.known import Route
+from pytest_jail.plugin.files.open_files import ForkPlan
+from pytest_jail.plugin.holdings.threads import Stall
 from pytest_jail.plugin.plain.encoding import MAX_MESSAGE_BYTES, decode, encode
 from pytest_jail.plugin.run.inherited import Inherited
 from pytest_jail.plugin.run.state import CURRENT_TEST, Run
 from pytest_jail.sandbox.channel import Channel, Garbled
 from pytest_jail.sandbox.forks.fork_server import ForkServer
-from pytest_jail.sandbox.processes.descriptors import examine
 from pytest_jail.sandbox.runtime import open_jail
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.sandbox.watch import Watch
+from pytest_jail.settings import Settings
 from pytest_jail.verdicts import Outcome, Verdict
 
 #: What one test may send in all. pytest keeps most of it until the run ends.
@@ -37,7 +37,10 @@ _GRACE_SECONDS = 1.0
 class Child:
     """Owns the jail from ``__init__`` until ``close``."""
 
-    def __init__(self, run: Run, spec: Spec, first_item: pytest.Item | None = None) -> None:
+    def __init__(
+        self, run: Run, spec: Spec, plan: ForkPlan | None = None, *, is_only_fork: bool = False
+    ) -> None:
+        """``plan`` is that of the copy of pytest which is to fork, if it has one."""
         self._run = run
         with contextlib.ExitStack() as owned:
             self.streams = Streams(run.config, run.colours)
@@ -48,7 +51,8 @@ class Child:
             owned.callback(self._inner.close)
             self._connection.setblocking(False)
             # This must follow Streams(), which stops sharing any file that is really pytest's terminal.
-            self._shared = examine(run.files.descriptors())
+            self.plan = plan or run.plan_fork(is_only_fork=is_only_fork)
+            self._shared = self.plan.kept
             if self._shared.reopened:
                 spec = spec._replace(reopened=self._shared.paths())
             self.jail = owned.enter_context(open_jail(spec))
@@ -60,7 +64,10 @@ class Child:
         self._reading = False
         self._ended = self._is_new = False
         self._messages = self._bytes = 0
-        self.first_item = first_item
+        #: The variables that it lacks, and the seeds for its first test if it needs any.
+        self.withheld = run.withheld
+        self.seeds: dict[str, bytes] = {}
+        self.stall = Stall(self.jail, run.files.own_threads, run.files.conftest_threads)
         #: How its process came about, and what ruled out a faster way.
         self.route, self.reason = Route.DIRECT, ""
         #: The settings in force, which a module's later tests can change.
@@ -70,7 +77,7 @@ class Child:
         """Have a copy of pytest fork. It expects each pipe, by index, and the channel at these numbers."""
         fds = {number: self.streams.write_ends[index] for number, index in pipes.items()}
         fds[channel] = self._inner.fileno()
-        self._process = server.invite(self.jail, cwd, fds)
+        self._process = server.invite(self.jail, cwd, fds, keep=self._shared)
         self._is_new = True
 
     def admit(self) -> None:
@@ -82,13 +89,13 @@ class Child:
         run.prepare()
         streams.take_over_capture()
         keep = self._shared._replace(fds=self._shared.fds | {inner.fileno()})
-        run.files.flush()
         run.files.note_offsets()
         self._owned.callback(run.files.restore_offsets)
         quiet = not shared and not streams.has_captured()
         inherited = Inherited(run.timers)
         environment, current_test = run.environment(self.jail), os.environ.get(CURRENT_TEST)
-        self.watch = Watch(self.jail)
+        self.withheld = run.withheld
+        self._watch_anew()
         process = self.jail.fork(env=environment, cwd=working_directory(), fds=streams.fds, keep=keep)
         if process is None:
             if current_test:
@@ -103,7 +110,7 @@ class Child:
 
     def begin(self, command: messages.RunTest | None) -> None:
         """Give a waiting jail its next piece of work, under a new watch."""
-        self.watch = Watch(self.jail, first=self._is_new)
+        self._watch_anew(first=self._is_new)
         self._is_new = False
         self._messages = self._bytes = 0
         self._reading = False
@@ -116,8 +123,22 @@ class Child:
 
     def count_anew(self) -> None:
         """Give the limits a fresh start within the present piece of work."""
-        self.watch, self._reading = Watch(self.jail), False
+        self._watch_anew()
+        self._reading = False
         self._start_reading()
+
+    def _watch_anew(self, *, first: bool = False) -> None:
+        self.watch = Watch(self.jail, first=first)
+        self.watch.stalled = self.stall
+
+    def exceeds(self, memory: int | None) -> bool:
+        """Whether earlier tests have left more in the jail than a lower memory limit would allow."""
+        is_lower = memory is not None and memory < (self.jail.limits.memory_bytes or 0)
+        return is_lower and (memory or 0) < self.jail.counters().memory_bytes
+
+    def can_take(self, settings: Settings) -> bool:
+        """Whether this waiting jail can run a test with these limits."""
+        return self._process.poll() is None and not self.exceeds(settings.memory)
 
     def _start_reading(self) -> None:
         if not self._reading:
@@ -214,6 +235,8 @@ class Child:
             )
         except JailError as error:
             return Outcome(Verdict.BROKEN, str(error))
+        if leaked := outcome.leaked_processes:
+            outcome = outcome._replace(leaked_processes=tuple(it for it in leaked if not pools.is_helper(it)))
         if fault is None or outcome.verdict.fatal:
             return outcome
         if isinstance(fault, Garbled):
@@ -223,14 +246,11 @@ class Child:
             )
         return outcome._replace(verdict=Verdict.BROKEN, message=str(fault))
 
-    def wind_up(self, interrupt: bool) -> None:
-        """Let the jail tear its fixtures down, after Ctrl-C or when the run stops inside a module."""
-        grace = Deadline(_GRACE_SECONDS if interrupt else None)
+    def interrupt(self) -> None:
+        """After Ctrl-C: let the jail tear its fixtures down."""
+        grace = Deadline(_GRACE_SECONDS)
         with contextlib.suppress(Garbled, ProcessLookupError):
-            if interrupt:
-                self._process.send_signal(signal.SIGINT)
-            else:
-                self.begin(None)
+            self._process.send_signal(signal.SIGINT)
             while not grace.has_passed() and (received := self.receive(grace.left())):
                 number, message = received
                 if isinstance(message, messages.Interrupted | messages.SessionEnded):

@@ -70,6 +70,38 @@ class HookRoles:
             capture.swap_terminal_file(self._config, terminal)
             sys.stdout, sys.stderr, module._showwarnmsg_impl = saved
 
+    def heard_in_part(self, methods: Methods) -> Methods:
+        """For a setup hook that has run outside as far as the fixtures. This mutes that much of it."""
+        runner = next((at for at, it in enumerate(methods) if it.plugin_name == "runner"), -1)
+        return [
+            self._muted_at_first(it) if at > runner and known.package_of(it.function) != "_pytest" else it
+            for at, it in enumerate(methods)
+        ]
+
+    def _muted_at_first(self, method: pluggy.HookImpl) -> pluggy.HookImpl:
+        function: Callable[..., Any] = method.function
+
+        def plain(*arguments: object, **keywords: object) -> object:
+            with self.muted():
+                return function(*arguments, **keywords)
+
+        def wrapper(*arguments: object, **keywords: object) -> Generator[None, object, object]:
+            original = function(*arguments, **keywords)
+            with self.muted():
+                next(original)
+            try:
+                try:
+                    result = yield
+                except BaseException as error:
+                    original.throw(error)
+                else:
+                    original.send(result)
+            except StopIteration as end:
+                return end.value
+            raise RuntimeError(f"the hook wrapper {function} has a second yield")
+
+        return hooks.with_function(method, wrapper if method.wrapper or method.hookwrapper else plain)
+
     def _echo(self, method: pluggy.HookImpl) -> pluggy.HookImpl:
         function: Callable[..., Any] = method.function
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from pytest_jail.plugin.compat.timers import SpareWatchdog, Timers
 
-#: A jailed test has up to this many more frames below it than a plain one.
-_EXTRA_FRAMES = 30
+#: A jailed test has up to this many more frames below it than a plain one, and in a shared jail a few more.
+_EXTRA_FRAMES, _MORE_IF_SHARED = 30, 8
 
 
 class Inherited:
@@ -27,20 +27,20 @@ class Inherited:
         if self._loops is not None:
             self._policy._local = self._loops
 
-    def restore_inside(self) -> None:
+    def restore_inside(self, *, is_shared: bool = False) -> None:
         self.undo_fork_hooks()
         if tempfile.tempdir not in (None, "/tmp") and not os.access(tempfile.gettempdir(), os.W_OK):
             tempfile.tempdir = None
         if self._has_lost_watchdog:
             SpareWatchdog().install()
-        _keep_room_to_recurse()
+        _keep_room_to_recurse(_EXTRA_FRAMES + _MORE_IF_SHARED * is_shared)
 
 
-def _keep_room_to_recurse() -> None:
+def _keep_room_to_recurse(extra_frames: int) -> None:
     """Leave the extra frames out of the recursion limit, until the test sets one of its own."""
     real_limit = sys.getrecursionlimit
     usual = real_limit()
-    raised = min(usual + _EXTRA_FRAMES, 2**31 - 1)
+    raised = min(usual + extra_frames, 2**31 - 1)
     sys.setrecursionlimit(raised)
 
     def getrecursionlimit() -> int:

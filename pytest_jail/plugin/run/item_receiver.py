@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import Any
+from typing import Any, Protocol
 
 import pytest
 
@@ -27,13 +27,25 @@ class _Drawn:
         writer.line(self._text)
 
 
+class FixtureReferee(Protocol):
+    """Answers the messages about wide fixtures: see sharing/referee.py."""
+
+    def begins(self, receiver: ItemReceiver, message: messages.FixtureBegins) -> bool: ...
+    def ended(self, receiver: ItemReceiver, message: messages.FixtureEnded) -> bool: ...
+    def finishes(self, receiver: ItemReceiver) -> None: ...
+
+
 class ItemReceiver(TestReceiver):
-    def __init__(self, run: Run, child: Child, item: pytest.Item) -> None:
+    def __init__(
+        self, run: Run, child: Child, item: pytest.Item, referee: FixtureReferee | None = None
+    ) -> None:
         # One dict of keywords serves all the phases, since pytest keeps their reports until the run ends.
         keywords = dict.fromkeys(item.keywords, 1)
         identity = {"nodeid": reports.node_id(item), "location": item.location, "keywords": keywords}
         super().__init__(run, child, identity, item)
-        self._item = item
+        self._item, self._referee = item, referee
+        #: We have told the jail to abandon the test's setup, and it has done so.
+        self._must_abandon = self.is_abandoned = False
         self._failed_subtests = reports.failed_subtests(item)
         #: Why some plugin's records did not come out.
         self.troubles: list[str] = []
@@ -86,6 +98,23 @@ class ItemReceiver(TestReceiver):
         with streams.capturing_terminal() if message.is_terminal_captured else contextlib.nullcontext():
             item.ihook.pytest_runtest_logreport(report=report)
         return item.session.shouldfail
+
+    def on_fixture_begins(self, message: messages.FixtureBegins) -> bool:
+        self._must_abandon |= self._referee is not None and not self._referee.begins(self, message)
+        return not self._must_abandon
+
+    def on_fixture_ended(self, message: messages.FixtureEnded) -> bool:
+        self._must_abandon |= self._referee is not None and not self._referee.ended(self, message)
+        return not self._must_abandon
+
+    def on_fixture_finishes(self, message: messages.FixtureFinishes) -> None:
+        if self._referee:
+            self._referee.finishes(self)
+
+    def on_abandoned(self, message: messages.Abandoned) -> None:
+        if not self._must_abandon or self.phases:
+            raise Garbled("a message out of order")
+        self.is_abandoned = self.is_complete = True
 
     def on_stopping(self, message: messages.Stopping) -> None:
         session = self._item.session

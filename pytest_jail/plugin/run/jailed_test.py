@@ -7,6 +7,7 @@ import contextlib
 import functools
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import pytest
@@ -18,11 +19,9 @@ from pytest_jail.plugin.channel.link import Link
 from pytest_jail.plugin.channel.output import Streams
 from pytest_jail.plugin.channel.sender import Sender, leave, serve
 from pytest_jail.plugin.compat import generators
-from pytest_jail.plugin.config.selection import settings_for
 from pytest_jail.plugin.losses.changed_records import Records
 from pytest_jail.plugin.run.garbage import Garbage, freeze_inherited
 from pytest_jail.plugin.run.state import Run
-from pytest_jail.settings import Settings
 
 __tracebackhide__ = True
 
@@ -37,6 +36,10 @@ class BegunSetup(NamedTuple):
     error: BaseException | None
 
 
+class _Abandoning(pytest.skip.Exception):  # type: ignore[name-defined,misc]
+    """Ends a setup that pytest will begin again, once it has set a wide fixture up outside."""
+
+
 class Inside:
     def __init__(self, run: Run, link: Link, streams: Streams, item: pytest.Item) -> None:
         freeze_inherited()
@@ -46,6 +49,9 @@ class Inside:
         self._session = item.session
         self._config = config = run.config
         self._disowned = fixtures.disown_finalizers(item)
+        for definition in run.live_outside:  # a test that asks for one while it runs must not get this copy
+            fixtures.forget(definition, self._disowned)
+        self._is_abandoned = False
         self._call: Any = None
         self._head_start = 0.0
         self._protocols: dict[tuple[object, ...], Methods] = {}
@@ -57,6 +63,7 @@ class Inside:
             "pytest_runtest_call": self._call_test,
             "pytest_runtest_teardown": self._without_outsiders,
             "pytest_runtest_makereport": self._make_report,
+            "pytest_fixture_setup": self._set_up_fixture,
             "pytest_exception_interact": self._interact,
             "pytest_runtest_logreport": self._log_subtest,
             "pytest_enter_pdb": self._enter_debugger,
@@ -76,7 +83,7 @@ class Inside:
 
     def arrive(self) -> None:
         """This process is now the jail's own, and has its variables."""
-        self._sender.probe.watch_variables(self._run.withheld)
+        self._sender.arrive(self._run.withheld)
 
     def begin(self, item: pytest.Item) -> None:
         """Take over a test whose setup began outside."""
@@ -85,7 +92,7 @@ class Inside:
         self._run.timers.start()
 
     def _begin(self, item: pytest.Item) -> None:
-        self._item = item
+        self._item, self._is_abandoned = item, False
         self._sender.begin(item)
         self._sections = len(reports.sections(item))
         self._records.open(item, "setup")
@@ -100,16 +107,16 @@ class Inside:
         try:
             if setup:
                 self._finish_test(self._report_setup(setup))
-                if self._stays:
-                    self._run.timers.stop()
-                    self._run.timers.timeout = None
             while self._stays:
-                item = self._take_orders(self._next_command())
-                warnings.filters[:] = self._run.warning_filters  # type: ignore[index]
-                fixtures.leave_for(item)
-                item.ihook.pytest_runtest_protocol(item=item, nextitem=self._nextitem)
+                self._carry_out(self._next_command())
         except (KeyboardInterrupt, pytest.exit.Exception) as stop:
             self._stop(stop)
+
+    def _carry_out(self, orders: messages.RunTest) -> None:
+        item = self._take_orders(orders)
+        warnings.filters[:] = self._run.warning_filters  # type: ignore[index]
+        fixtures.leave_for(self._session, item)
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=self._nextitem)
 
     def _next_command(self) -> messages.RunTest:
         return self._link.command() or self._stop(None)
@@ -120,8 +127,8 @@ class Inside:
         self._nextitem = None if orders.following is None else items[orders.following]
         self._stays, self._session.testsfailed = orders.stays, orders.failed_so_far
         # Working this out again would touch many pages.
-        vars(items[orders.position])["location"] = tuple(orders.location)
-        return items[orders.position]
+        vars(item := items[orders.position or 0])["location"] = tuple(orders.location)
+        return item
 
     def _protocol(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
         return self._run.call(name, self._around_the_test(methods), arguments, first)
@@ -155,9 +162,22 @@ class Inside:
         return hooks.run_phase(self._item, "setup")
 
     def _finish_test(self, setup: pytest.TestReport) -> None:
+        if self._is_abandoned:
+            self._abandon()
+            return
         self._send_phase(setup)
         calls = setup.passed and not self._config.option.setuponly
         self._finish_after_call(hooks.run_phase(self._item, "call") if calls else None)
+
+    def _abandon(self) -> None:
+        item = self._item
+        fixtures.tear_down_towards(self._session, item.parent, contextlib.nullcontext)
+        hooks.run_phase(item, "teardown", nextitem=self._nextitem)
+        fixtures.end_request(item)
+        reports.sections(item).clear()
+        self._settle(last=True)
+        self._link.send_after_output(messages.Abandoned())
+        self._stays = True  # until pytest closes the jail, if it has no more use for it
 
     def _finish_after_call(self, call: pytest.TestReport | None) -> None:
         item, nextitem = self._item, self._nextitem
@@ -183,8 +203,8 @@ class Inside:
         changed, failures = self._records.take(), {}
         if not self._stays and self._records.has_checks():
             self._settle(last=True)
-            self._sender.coverage, settings = None, settings_for(self._item) or Settings()
-            reaches_host = settings.network == "host" or any(it.writable for it in settings.mounts or ())
+            self._sender.coverage = None
+            reaches_host = self._link.ask(messages.Disconnect())
             with self._run.hook_roles.muted():
                 failures = self._records.try_checks(self._run.files.descriptors(), reaches_host)
         if changed or failures:
@@ -219,7 +239,7 @@ class Inside:
         if manager := capture.capture_manager(self._config):
             manager.resume_global_capture()
         with contextlib.suppress(BaseException):
-            fixtures.tear_down_all(self._session)
+            fixtures.leave_for(self._session, None)
         self._settle(last=True)
         message = messages.Interrupted(None, None)
         if isinstance(reason, pytest.exit.Exception):
@@ -231,6 +251,30 @@ class Inside:
 
     def _without_outsiders(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
         return self._run.call(name, self._run.hook_roles.of(methods).inside, arguments, first)
+
+    def _set_up_fixture(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
+        definition, request = arguments["fixturedef"], arguments["request"]
+        if not fixtures.is_wide(request) or not self._link.is_mine():
+            return self._run.call(name, methods, arguments, first)
+        try:
+            depth = fixtures.depth_of(self._item, definition)
+            self._ask_to_go_on(messages.FixtureBegins(definition.argname, depth))
+            return self._set_up_wide(
+                definition, request, lambda: self._run.call(name, methods, arguments, first)
+            )
+        except BaseException:
+            if self._is_abandoned:
+                with contextlib.suppress(Exception):
+                    fixtures.undo(definition, request)
+            raise
+
+    def _set_up_wide(self, definition: Any, request: Any, call: Callable[[], object]) -> object:
+        return call()
+
+    def _ask_to_go_on(self, message: Any) -> None:
+        if not self._link.ask(message):
+            self._is_abandoned = True
+            raise _Abandoning("pytest-jail sets this test up again")
 
     def _call_test(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
         self._records.open(self._item, "call")

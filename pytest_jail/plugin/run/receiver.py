@@ -36,7 +36,7 @@ class Receiver:
     def __init__(self, run: Run, child: Child, item: pytest.Item | None = None) -> None:
         self.run = run
         self.child = child
-        self.notes = Notes(run, child.jail, child.settings, item)
+        self.notes = Notes(run, child, item)
         #: The work has ended in the way that the protocol says.
         self.is_complete = False
         #: The error that cut the talk short.
@@ -83,6 +83,13 @@ class Receiver:
 
     def on_coverage(self, message: messages.Coverage) -> None:
         self.run.coverage.receive(message.data)
+
+    def on_disconnect(self, message: messages.Disconnect) -> bool:
+        """Returns whether the jail can reach the host all the same."""
+        jail = self.child.jail
+        jail.disconnect()
+        sockets = tuple(it for it in jail.settings.connect or () if not it.port)
+        return jail.settings._replace(connect=sockets).reaches_host()
 
     def on_broken(self, message: messages.Broken) -> None:
         raise JailError(f"pytest or a plugin failed in the jail:\n{message.traceback.rstrip()}")
@@ -188,7 +195,7 @@ class TestReceiver(Receiver):
                 report.outcome, report.longrepr, getattr(report, "wasxfail", None)
             ):
                 self.fail(doubted, text)
-        if self.child.settings.scope in ("module", "worker"):
+        if self.child.jail.spec.adjustable:  # as only a jail for several tests is
             self.child.jail.refused_ports()  # or else they would count against the next test
         return when
 

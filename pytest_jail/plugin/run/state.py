@@ -4,7 +4,6 @@ import functools
 import io
 import os
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from pytest_jail.plugin.channel.keyboard import JailedStdin
 from pytest_jail.plugin.compat.adapters import Adapters, adapters_of
 from pytest_jail.plugin.compat.coverage import CoverageReceiver
 from pytest_jail.plugin.compat.timers import Timers
-from pytest_jail.plugin.files.open_files import shared_files
+from pytest_jail.plugin.files.open_files import ForkPlan, shared_files
 from pytest_jail.plugin.files.shown import view_of
 from pytest_jail.plugin.losses.readers import Readers
 from pytest_jail.plugin.run.hook_roles import HookRoles
@@ -49,8 +48,8 @@ class Run:
         self._is_pinned = False
         self.files = shared_files(config)
         self.view = view_of(config)
-        #: The threads that wide fixtures started.
-        self.fixture_threads: list[threading.Thread] = []
+        #: The live fixtures that are set up outside, for unjailed tests.
+        self.live_outside: set[Any] = set()
         #: The warning filters from which each test starts.
         self.warning_filters: list[Any] = []
         #: For each reason why a jail could not be made, the test whose report gives it.
@@ -114,12 +113,11 @@ class Run:
         first = self._refusals.setdefault(reason, nodeid)
         return reason if first == nodeid else f"no jail could be made: see the error of {first}"
 
-    def has_fixture_threads(self) -> bool:
-        self.fixture_threads = [thread for thread in self.fixture_threads if thread.is_alive()]
-        return bool(self.fixture_threads)
+    def plan_fork(self, *, is_only_fork: bool = False) -> ForkPlan:
+        return self.files.plan(may_drop_pools=not self.live_outside, gives_sockets=is_only_fork)
 
     def position(self, item: pytest.Item | None) -> int | None:
-        """The item's index in ``session.items``, by which a module's jail knows it."""
+        """The item's index in ``session.items``, by which a waiting jail knows it."""
         if item is not None and item not in self._positions:
             self._positions = {known: index for index, known in enumerate(item.session.items)}
         return self._positions.get(item) if item else None

@@ -56,7 +56,7 @@ class Collection(SessionReceiver):
         if text := withheld.after_pass():
             self._add_report(name, {"outcome": "failed", "longrepr": text})
         self.withheld.setdefault(name, withheld).include(withheld)
-        self.notes = Notes(self.run, self.child.jail, self._settings)
+        self.notes = Notes(self.run, self.child)
 
     def _add_report(self, nodeid: str, fields: dict[str, Any]) -> None:
         self.reports.append({"$report_type": "CollectReport", "nodeid": nodeid, "result": None} | fields)
@@ -66,7 +66,7 @@ class Collection(SessionReceiver):
         if report.get("$report_type") != "CollectReport" or report["outcome"] not in ("failed", "skipped"):
             raise Garbled("a report of the wrong kind")
         name, outcome, longrepr = message.nodeid, report["outcome"], report["longrepr"]
-        notes = Notes(self.run, self.child.jail, self._settings)
+        notes = Notes(self.run, self.child)
         if name in self.withheld:
             notes.withheld.include(self.withheld[name])
         if text := notes.objection(outcome, longrepr, None):

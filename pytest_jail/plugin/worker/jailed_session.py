@@ -61,7 +61,7 @@ class JailedSession:
         self._collectors = [""]
         self._killed: set[str] = set()
         self._sender = Sender(config, link, streams)
-        self._sender.probe.watch_variables(withheld)
+        self._sender.arrive(withheld)
         self._ending = EndingSender()
         if config.workerinput[distribution.KEY]["is_implied"]:
             config.pluginmanager.register(self._ending)
@@ -166,7 +166,7 @@ class JailedSession:
         items, link = session.items, self._link
         self._send_items(items)
         while orders := link.command():
-            item = items[orders.position]
+            item = items[orders.position or 0]
             self._sender.begin(item)
             following = None if orders.following is None else items[orders.following]
             self._config.hook.pytest_runtest_protocol(item=item, nextitem=following)

@@ -74,7 +74,7 @@ class Supervisor:
             self._host.busy = False
             self._stop = SessionEnded(pytest.ExitCode.INTERRUPTED.value, None, {}, None)
             if self._child:
-                self._child.wind_up(interrupt=True)
+                self._child.interrupt()
         finally:
             self._host.pytest_sessionfinish()
             self._close_jail()
@@ -123,7 +123,9 @@ class Supervisor:
         """Start sessions until one gets through its collection. None if none can."""
         while self._obstacle is None:
             try:
-                self._child = child = Child(self._run, self._spec())
+                self._child = child = Child(
+                    self._run, self._spec(), is_only_fork=is_first and not self._killed
+                )
                 flush_terminal()
                 link = child.fork(shared=True)
             except JailError as error:
@@ -250,7 +252,7 @@ class Supervisor:
 
     def _jail_for(self, test: Test) -> Child:
         """The jail, with this test's limits. Raises JailError."""
-        if self._child and not self._is_fresh and _exceeds(self._child, test.settings.memory):
+        if self._child and not self._is_fresh and self._child.exceeds(test.settings.memory):
             self._end_session()
             self._close_jail()
         if self._child is None:
@@ -288,16 +290,6 @@ class Supervisor:
             self._outbox.post("testreport", urgent=report.failed, data=data | origin)
         if any(it.when == "teardown" for it in reports):
             self._outbox.post("logfinish", nodeid=reports[0].nodeid, location=reports[0].location)
-
-
-def _exceeds(child: Child, memory: int | None) -> bool:
-    """Whether earlier tests have left more in the jail than a lower memory limit would allow."""
-    jail = child.jail
-    return (
-        memory is not None
-        and memory < (jail.limits.memory_bytes or 0)
-        and memory < jail.counters().memory_bytes
-    )
 
 
 class _Stopped(Exception):

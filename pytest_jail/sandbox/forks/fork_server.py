@@ -1,18 +1,22 @@
 """A child of this process that sits in ``forking.serve``, and forks itself into jails on request."""
 
+import _socket
 import contextlib
+import marshal
 import os
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
 from pytest_jail.errors import JailError
 from pytest_jail.native import requests
+from pytest_jail.sandbox.channel import frame
 from pytest_jail.sandbox.mounts.host_libraries import load_host_libraries
 from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.sandbox.processes import forking
+from pytest_jail.sandbox.processes.descriptors import NOTHING_KEPT, Kept
 from pytest_jail.sandbox.processes.init import is_readable
 from pytest_jail.sandbox.processes.process import Process
-from pytest_jail.sandbox.spec import Spec
 
 
 class ForkServer:
@@ -20,10 +24,12 @@ class ForkServer:
         self._pid = pid
         self._socket = socket
 
-    def invite(self, jail: OpenJail, cwd: str, fds: Mapping[int, int], note: bytes = b"") -> Process:
+    def invite(
+        self, jail: OpenJail, cwd: str, fds: Mapping[int, int], note: bytes = b"", keep: Kept = NOTHING_KEPT
+    ) -> Process:
         """Does not wait: pass the process to ``jail.admit``."""
         try:
-            process = jail.invite(self._send, cwd, fds, note=note)
+            process = jail.invite(self._send, cwd, fds, keep, note)
         except ConnectionError:
             raise JailError(f"the helper process (pid {self._pid}) was killed") from None
         assert process
@@ -31,6 +37,11 @@ class ForkServer:
 
     def _send(self, request: bytes, fds: list[int]) -> None:
         requests.send(self._socket, request, fds)
+
+    def send_note(self, note: Any) -> None:
+        """For a replica that waits to be told something before it serves."""
+        with contextlib.suppress(ConnectionError):  # the next invitation reports it
+            requests.send(self._socket, frame(marshal.dumps(note)))
 
     def is_dead(self) -> bool:
         return is_readable(self._socket.fileno())
@@ -60,8 +71,13 @@ class Replica:
         ours.close()
         return cls(theirs)
 
-    def serve(self, env: Mapping[str, str], spec: Spec) -> None:
-        """Returns only in a jail of that spec."""
+    def await_note(self) -> Any:
+        """It reads no further than the note's end, where the requests begin."""
+        size = int.from_bytes(self._socket.recv(4, _socket.MSG_WAITALL))
+        return marshal.loads(self._socket.recv(size, _socket.MSG_WAITALL))
+
+    def serve(self, env: Mapping[str, str], has_rootfs: bool) -> None:
+        """Returns only in a jail."""
         forking.serve(self._socket.fileno(), env, hooks=True)
-        if spec.settings.rootfs:
+        if has_rootfs:
             load_host_libraries()

@@ -10,6 +10,7 @@ from pytest_jail.sandbox.host import Identity
 from pytest_jail.sandbox.mounts.tree import Kind, Node, Tree
 from pytest_jail.sandbox.spec import Filesystem, Layout, Spec
 from pytest_jail.values import User
+lazy from pytest_jail.sandbox.network.gates import address_of
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _DEVICE_LINKS = {
@@ -90,10 +91,12 @@ def add_identity_files(tree: Tree, spec: Spec, user: User, home: str, hostname: 
     def made_file(path: str, content: bytes) -> None:
         tree.make(path, tree.directory._replace(mode=stat.S_IFREG | 0o644, content=content), replace=True)
 
+    services = [it for it in spec.settings.connect or () if it.host and it.port and not online]
+    named = "".join(f"{address_of(it)}\t{it.host}\n" for it in services)
     hosts = _table("/" if online else root, "/etc/hosts")
     own_file(
         "/etc/hosts",
-        f"127.0.0.1\tlocalhost\n127.0.1.1\t{hostname}\n".encode() + (hosts or b"::1\tlocalhost\n"),
+        f"127.0.0.1\tlocalhost\n{named}127.0.1.1\t{hostname}\n".encode() + (hosts or b"::1\tlocalhost\n"),
     )
     own_file("/etc/hostname", f"{hostname}\n".encode())
     if online and not mounted.intersection(("/etc/resolv.conf", "/etc")):

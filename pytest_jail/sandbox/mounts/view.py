@@ -60,6 +60,9 @@ class View:
         if not spec.layout:
             self._add_empty_directories()
         self._add_host_paths(foreign=rootfs is not None)
+        for service in spec.settings.connect or ():
+            if not service.port:
+                self._add_socket(service.host)
         for path in spec.reopened:
             self.tree.mount(self.tree.resolve(spec.reopened_at(path)), Node(Kind.FILE, path), directory=False)
         if not spec.layout:
@@ -187,6 +190,15 @@ class View:
             holder = self.tree.enclosing(path)
             for below in [it for it in holder.points if within(holder.target + it, path)]:
                 del holder.points[below]
+
+    def _add_socket(self, path: str) -> None:
+        """A socket that is not there is missing in the jail too, as a service that is down would be."""
+        if not os.path.exists(path):
+            return
+        if not stat.S_ISSOCK(os.stat(path).st_mode):
+            raise JailError(f"connect={path!r}: that is no socket. Fix: name the socket's own file.")
+        self._link_way(path)
+        self.tree.mount(self._open_way(path), Node(Kind.FILE, os.path.realpath(path)), directory=False)
 
     def _add_mount(self, mount: Mount) -> None:
         target = self._open_way(mount.target)

@@ -9,7 +9,7 @@ import contextlib
 import fcntl
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from pytest_jail.native import requests
@@ -35,7 +35,10 @@ class Kept(NamedTuple):
         return tuple(sorted({it.path for it in self.reopened}))
 
 
-def examine(fds: Iterable[int]) -> Kept:
+NOTHING_KEPT = Kept()
+
+
+def examine(fds: Iterable[int], read_only: Collection[int] = ()) -> Kept:
     """Leave out directories, which lead to the whole of the host's tree, and the sandbox's own sockets."""
     kept, reopened = [], []
     for fd in fds:
@@ -44,7 +47,7 @@ def examine(fds: Iterable[int]) -> Kept:
             status, flags = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)
             if requests.is_ours(fd) or stat.S_ISDIR(status.st_mode) or flags & os.O_PATH:
                 continue
-            access = flags & os.O_ACCMODE
+            access = os.O_RDONLY if fd in read_only else flags & os.O_ACCMODE
             if _needs_protection(status, access) and (path := os.readlink(f"/proc/self/fd/{fd}"))[0] == "/":
                 if not os.path.samestat(status, os.stat(path)):
                     continue

@@ -19,7 +19,6 @@ _REFUSALS_ONLY = (
     (0x06, 0, 0, _HEADERS),
     (0x06, 0, 0, 0),
 )
-_LISTENING = b"0A"
 
 
 def tap_steps() -> list[Step]:
@@ -53,10 +52,3 @@ def unroutable_packets(init: int) -> int:
     except OSError:
         return 0
     return int(values.split()[names.split().index(b"OutNoRoutes")])
-
-
-def listening_ports() -> set[int]:
-    """The TCP ports on which something listens in this process's network."""
-    tables = (f"/proc/self/net/{name}" for name in ("tcp", "tcp6"))
-    rows = (line.split() for it in filter(os.path.exists, tables) for line in host.read(it).splitlines())
-    return {int(row[1].partition(b":")[2], 16) for row in rows if row[3] == _LISTENING}

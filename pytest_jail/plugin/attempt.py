@@ -10,18 +10,19 @@ import pytest
 
 from pytest_jail import judging
 from pytest_jail.errors import JailError
-from pytest_jail.internals import fixtures, hooks, reports
+from pytest_jail.internals import hooks, reports
 from pytest_jail.internals.hooks import Methods
 from pytest_jail.plugin.channel.messages import RunTest
 from pytest_jail.plugin.compat import generators
 from pytest_jail.plugin.compat.known import Route
-from pytest_jail.plugin.config.selection import settings_for
 from pytest_jail.plugin.report import record
-from pytest_jail.plugin.run import scopes
 from pytest_jail.plugin.run.child import Child
 from pytest_jail.plugin.run.item_receiver import ItemReceiver
 from pytest_jail.plugin.run.jailed_test import Inside
 from pytest_jail.plugin.run.state import Run
+from pytest_jail.plugin.sharing.placement import Placer, key_for
+from pytest_jail.plugin.sharing.referee import Referee
+from pytest_jail.plugin.sharing.shared_jails import SharedJail
 from pytest_jail.settings import Settings
 from pytest_jail.verdicts import Outcome, Verdict
 
@@ -35,7 +36,7 @@ When = Literal["setup", "call", "teardown"]
 
 
 class Attempt:
-    """``child`` is a jail that is already running, if there is one to join."""
+    """``child`` is a jail that was forked ahead for this test, if there is one."""
 
     def __init__(
         self,
@@ -44,8 +45,13 @@ class Attempt:
         settings: Settings,
         nextitem: pytest.Item | None,
         child: Child | None,
+        placer: Placer,
     ) -> None:
-        self._run = run
+        self._run, self._placer = run, placer
+        self._referee = Referee(placer, item, settings)
+        #: The jail that it has joined, if that serves other tests too or holds live fixtures.
+        self._shared: SharedJail | None = None
+        self._logged = ""
         self._settings = settings
         self._nextitem = nextitem
         self.item = item
@@ -55,6 +61,8 @@ class Attempt:
         #: The jail goes on after this test.
         self.stays = False
         self.called = False
+        #: The plugins' setup hooks have run outside in earnest, and not as echoes.
+        self.hooks_have_begun = False
         self.receiver: ItemReceiver | None = None
         self.outcome: Outcome | None = None
         #: Why there is no jail, if so.
@@ -67,51 +75,56 @@ class Attempt:
     def enter(self, why_direct: Callable[[], str]) -> None:
         """Set up the wide fixtures and fork. Returns twice, and ``inside`` tells which side this is."""
         run, item, settings = self._run, self.item, self._settings
-        for fixture in fixtures.wide_fixtures(item, scopes.outside_scopes(settings)):
-            fixtures.set_up(item, fixture)
-        later = scopes.later_in_module(item, run.position(item)) if settings.scope == "module" else []
-        scopes.set_up_ahead(later)
+        self._referee.placement = placement = self._placer.arrange(item, settings)
         if type(os) is not ModuleType:
             raise JailError(
                 "cannot make a jail while a wide fixture fakes the file system in pytest itself. "
                 'Fix: set scope="module" or use --jail-scope=worker, so that the fixture runs in the jail.'
             )
-        if settings.scope != "module" and run.tests_to_jail >= _MANY_TESTS:
+        if placement.is_shared:
+            self._shared = self._referee.jail = self._placer.jail_for(placement)
+            self.child = self._shared.child
+            self.child.streams.take_over_capture()
+            self._logged = log.stream.getvalue() if (log := run.log_handlers.get("report")) else ""
+            return
+        if run.tests_to_jail >= _MANY_TESTS:
             run.make_forks_cheap()
-        spec = run.view.spec(settings)
-        if any(settings_for(other) != settings for other in later):
-            spec = spec._replace(adjustable=True)
-        self.child = child = Child(run, spec, item)
-        child.reason = why_direct()
-        self.stays = bool(later) and self._next_can_join()
+        self.child = child = Child(run, run.view.spec(placement.reach.added_to(settings)))
+        child.settings, child.reason = settings, why_direct()
         self._announce(child)
         run.timers.stop()
-        if link := child.fork(shared=self.stays):
+        if link := child.fork():
             self.inside = Inside(run, link, child.streams, item)
             self.inside.begin(item)
         else:
-            self.receiver = ItemReceiver(run, child, item)
+            self.receiver = ItemReceiver(run, child, item, self._referee)
 
     def join(self, child: Child) -> None:
-        """Run the test in a jail that waits for it: its module's, or one that was forked ahead."""
-        run, item = self._run, self.item
+        """Run the test in a jail that waits for it: a shared one, or one that was forked ahead."""
+        run, item, shared = self._run, self.item, self._shared
         if self._settings != child.settings:
-            child.jail.update(self._settings)
+            child.jail.update(self._settings._replace(connect=None, pass_env=None))
             child.settings = self._settings
-        self.stays = self._next_can_join()
+        following = run.position(self._nextitem)
+        self.stays = shared is not None and following is not None and shared.stays_for(self._nextitem)
         self._announce(child)
         run.timers.stop()
-        self.receiver = ItemReceiver(run, child, item)
-        positions = run.position(item) or 0, run.position(self._nextitem)
-        seeds, only_calls = {} if child.route is Route.DIRECT else run.seeds, child.route is Route.IN_CALL
-        child.begin(
-            RunTest(*positions, self.stays, item.session.testsfailed, item.location, seeds, only_calls)
-        )
-        if child.route is not Route.DIRECT:
+        self.receiver = ItemReceiver(run, child, item, self._referee)
+        seeds, child.seeds = child.seeds if shared else run.seeds, {}
+        facts = item.session.testsfailed, item.location, seeds, child.route is Route.IN_CALL, self._logged
+        child.begin(RunTest(run.position(item) or 0, following, self.stays, *facts, self.hooks_have_begun))
+        if not shared:
             run.seeds = generators.move_on()
 
-    def _next_can_join(self) -> bool:
-        return self._run.position(self._nextitem) is not None and scopes.can_join(self.item, self._nextitem)
+    def is_abandoned(self) -> bool:
+        """Wait for the jail's setup. True if the jail has undone it, for pytest to begin again."""
+        self.wait_for("setup")
+        if not (self.receiver and self.receiver.is_abandoned and self.child):
+            return False
+        self.child.watch.finish(None, completed=True, last=False)
+        self.child.streams.take_captured()
+        self.stays = self._shared is not None
+        return True
 
     def _announce(self, child: Child) -> None:
         if self._run.config.hook.pytest_jail_started.get_hookimpls():
@@ -141,14 +154,15 @@ class Attempt:
         if child is not None and self.outcome is None:
             try:
                 receiver.follow(lambda: when in receiver.phases)
-                if when != "setup" or receiver.phase != "call" or child.watch.fired:
+                is_over = when != "setup" or receiver.phase != "call" or child.watch.fired
+                if is_over and not receiver.is_abandoned:
                     self._conclude(receiver, child)
             except KeyboardInterrupt:
                 self.stays = False
                 # Ctrl-C may have cut a message in half. An error from that must not replace the
                 # KeyboardInterrupt.
                 with contextlib.suppress(Exception), contextlib.closing(self):
-                    child.wind_up(interrupt=True)
+                    child.interrupt()
                 raise
         if receiver.stop and when not in receiver.phases:
             stop, receiver.stop = receiver.stop, None
@@ -160,20 +174,41 @@ class Attempt:
         self.outcome = outcome = receiver.finish(last=not self.stays)
         self.stays = self.stays and not outcome.verdict.fatal
         self._carrier = receiver.judge(outcome)
-        if not outcome.verdict.fatal:
-            self._carry_files_out(receiver, child)
-        route = {"route": str(child.route), "reason": child.reason}
-        route = {"route": "in its module's jail"} if self._settings.scope == "module" else route
-        self._findings = {**route, **receiver.notes.findings()}
+        self._carry_files_out(receiver, child, is_whole=not outcome.verdict.fatal)
+        self._findings = {**self._route(child), **receiver.notes.findings()}
         if not outcome.verdict.fatal and not any(it.failed for it in receiver.phases.values()):
             self._run.timers.start()
         if self._run.config.hook.pytest_jail_finished.get_hookimpls():
             self.item.ihook.pytest_jail_finished(nodeid=self.item.nodeid, item=self.item, outcome=outcome)
 
-    def _carry_files_out(self, receiver: ItemReceiver, child: Child) -> None:
+    def _route(self, child: Child) -> dict[str, object]:
+        shared, placement = self._shared, self._referee.placement
+        if shared is None or placement is None:
+            return {"route": str(child.route), "reason": child.reason}
+        if self._settings.scope in ("module", "test"):
+            is_module = self._settings.scope == "module"
+            return {
+                "route": "in its module's jail" if is_module else "in a fresh jail with its live fixtures"
+            }
+        shared.tests += 1
+        holds = self._placer.outside.traces[key_for(self.item, placement.live[0])].holds
+        found = {
+            "shared": placement.live[0].name,
+            "holds": " and ".join(holds[:2]),
+            "is_first": shared.tests == 1,
+        }
+        return {"route": "in a live fixture's jail", **found}
+
+    def _carry_files_out(self, receiver: ItemReceiver, child: Child, *, is_whole: bool) -> None:
         try:
-            self._run.view.plugin_files.copy_out(child.jail, self.item)
-            record.check_update(self.item, child.jail)
+            if (shared := self._shared) and self.stays:
+                shared.move_towards(self._nextitem)
+            elif shared:
+                self._placer.killed.update(() if is_whole else shared.held)
+                self._placer.jails.retire(shared, is_whole=is_whole)
+            if is_whole:
+                self._run.view.plugin_files.copy_out(child.jail, self.item)
+                record.check_update(self.item, child.jail)
         except JailError as error:
             receiver.troubles.append(str(error))
         if receiver.troubles and "teardown" in receiver.phases:
@@ -226,19 +261,19 @@ class Attempt:
         if self.child:
             self.child.streams.end_test()
 
-    def close(self) -> Child | None:
-        """End the attempt. Returns the jail if it lives on for the module's next test."""
+    def close(self) -> None:
+        """End the attempt, and its jail unless that waits for another test."""
         child, self.child = self.child, None
         if child is None:
-            return None
+            return
         with contextlib.ExitStack() as closing:
             closing.callback(child.close)
             if self.receiver:
                 child.streams.end_test()
-            if self.stays and self.outcome:
+            if self.stays and self.receiver and (self.outcome or self.receiver.is_abandoned):
                 closing.pop_all()
-                return child
-        return None
+            elif self._shared:
+                self._placer.jails.retire(self._shared, is_whole=False)
 
 
 def _giving(report: pytest.TestReport, methods: Methods) -> Methods:

@@ -1,0 +1,193 @@
+"""Wide fixtures and imports that hold files open."""
+
+import gzip
+import io
+import sqlite3
+import zipfile
+from contextlib import closing
+
+import pytest
+
+
+def database(rows):
+    with closing(sqlite3.connect(":memory:")) as it:
+        it.execute("create table t(v)")
+        it.executemany("insert into t values (?)", [("x" * 100,)] * rows)
+        it.commit()
+        return it.serialize()
+
+
+def rows(files):
+    with closing(sqlite3.connect(":memory:")) as it:
+        it.deserialize(files["data.db"])
+        assert it.execute("pragma integrity_check").fetchall() == [("ok",)]
+        return sorted(files), it.execute("select v, count(*) from t group by v").fetchall()
+
+
+CONNECTED = """
+    import os, sqlite3, pytest
+
+    @pytest.fixture(scope="session")
+    def db():
+        it = sqlite3.connect("data.db")
+        yield it
+        it.close()
+"""
+
+
+def test_what_is_committed_reaches_the_database_and_nothing_else(agree):
+    source = f"""{CONNECTED}
+    def test_commits(db):
+        with db: db.execute("insert into t values ('kept')")
+    def test_does_not(db): db.execute("update t set v = 'changed' || v")
+    """
+    done = agree({"test_it.py": source, "data.db": database(50_000)}, read=rows)
+    assert rows(done.files)[1] == [("kept", 1), ("x" * 100, 50_000)]
+
+
+def test_a_kill_in_a_transaction_leaves_the_database_whole(run_suite):
+    source = f"""{CONNECTED}
+    def test_killed(db): db.execute("update t set v = v || v"); os.abort()
+    def test_after(db): assert db.execute("select max(length(v)) from t").fetchone() == (100,)
+    """
+    done = run_suite({"test_it.py": source, "data.db": (before := database(50_000))}, "--jail")
+    assert done.outcomes == [("test_after", "PASSED"), ("test_killed", "FAILED")]
+    assert done.files["data.db"] == before
+
+
+@pytest.mark.parametrize(
+    "place", ["'data.db'", "folder / 'data.db'", "tmp_path_factory.mktemp('a') / 'data.db'"]
+)
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+def test_a_second_connection_sees_the_same_world(agree, place, journal):
+    source = f"""
+    import sqlite3, pytest
+    from contextlib import closing
+
+    @pytest.fixture(scope="session")
+    def folder(tmp_path_factory): return tmp_path_factory.mktemp("outer")
+
+    @pytest.fixture(scope="session")
+    def db(folder, tmp_path_factory):
+        (folder / "made once").mkdir()
+        with closing(sqlite3.connect(path := {place})) as it:
+            it.executescript("pragma journal_mode={journal}; create table t(v)")
+            yield it, path
+
+    def test_ought_to_fail(db):
+        with closing(sqlite3.connect(db[1], autocommit=True)) as other:
+            other.execute("insert into t values (1)")
+        assert db[0].execute("select * from t").fetchall() == []
+    """
+    assert agree(source, modes=["--jail"], read=sorted).words() == ["FAILED"]
+
+
+ARCHIVES = """
+    import gzip, zipfile, pytest
+
+    @pytest.fixture(scope="session")
+    def out():
+        with gzip.open("log.gz", "at") as log, zipfile.ZipFile("a.zip", "w") as archive:
+            yield log, archive
+
+    @pytest.mark.parametrize("i", [0, pytest.param(1, marks=pytest.mark.jail), 2])
+    def test_row(out, i):
+        out[0].write(f"row {i};")
+        out[1].writestr(f"f{i}", "x")
+"""
+
+
+def contents(files):
+    return gzip.decompress(files["log.gz"]), zipfile.ZipFile(io.BytesIO(files["a.zip"])).namelist()
+
+
+def test_archives_are_whole(agree):
+    assert contents(agree(ARCHIVES, read=contents).files) == (b"row 0;row 1;row 2;", ["f0", "f1", "f2"])
+
+
+def test_a_file_that_a_second_set_up_empties_is_named(run_suite):
+    done = run_suite(ARCHIVES)
+    assert contents(done.files) == (b"row 0;row 1;row 2;", ["f2"])
+    assert "a.zip will lack what earlier tests wrote" in done.output
+
+
+def test_a_writer_with_state_of_its_own(agree):
+    source = """
+    import pytest
+
+    class Rows:
+        def __init__(self, file): self.file, self.comma = file, "["
+        def add(self, row): self.file.write(f"{self.comma}{row}"); self.comma = ","
+
+    @pytest.fixture(scope="module")
+    def rows():
+        with open("rows.json", "w") as file:
+            yield Rows(file)
+            file.write("]")
+
+    @pytest.mark.parametrize("i", range(3))
+    def test_it(rows, i): rows.add(i)
+    """
+    assert agree(source).files["rows.json"] == b"[0,1,2]"
+
+
+def test_logs_stay_real_and_their_tests_keep_fresh_jails(agree):
+    source = """
+    import logging, os, pytest
+
+    logging.getLogger("app").addHandler(logging.FileHandler("import.log", "w"))
+
+    @pytest.fixture(scope="session")
+    def log():
+        with open("fixture.log", "a") as appended, open("plain.txt", "w") as written:
+            yield appended, written
+
+    @pytest.mark.parametrize("i", [0, pytest.param(1, marks=pytest.mark.jail), 2])
+    def test_it(log, i):
+        logging.getLogger("app").error(i)
+        for file in log: print(i, file=file)
+    """
+    done = agree(source, modes=["--jail", "-v"])
+    assert {done.files[it] for it in ("import.log", "fixture.log", "plain.txt")} == {b"0\n1\n2\n"}
+    assert not done.lines("SHARED")
+
+
+IMPORTED = {
+    "gzip": ("gzip.open('out.gz', 'wt')", "it.write('row')"),
+    "lzma": ("lzma.open('out.xz', 'wb')", "it.write(b'row')"),
+    "sqlite": ("sqlite3.connect('data.db', autocommit=True)", "it.execute('insert into t values (1)')"),
+    "pipe": ("subprocess.Popen(['cat'], stdin=-1, stdout=-1, bufsize=0)", "it.stdin.write(b'row')"),
+}
+
+
+@pytest.mark.parametrize("kind", IMPORTED)
+def test_writing_to_what_an_import_opened_is_an_error_with_a_fix(run_suite, kind):
+    opening, use = IMPORTED[kind]
+    source = f"""
+    import gzip, lzma, sqlite3, subprocess
+    it = {opening}
+    def test_other(): pass
+    def test_uses(): {use}
+    """
+    files = {"test_it.py": source, "data.db": database(1)}
+    done = run_suite(files, "--jail")
+    assert done.words() in (["PASSED", "ERROR"], ["PASSED", "FAILED"]), done.output
+    assert (
+        "which an import holds outside the jail" in done.output and done.files["data.db"] == files["data.db"]
+    )
+    assert run_suite(files, *done.fix()).words() == ["PASSED"] * 2
+
+
+def test_what_an_import_opened_can_be_read(agree):
+    source = """
+    import sqlite3, tempfile, pytest
+    db, spool = sqlite3.connect("data.db"), tempfile.TemporaryFile()
+    spool.write(b"imported")
+
+    @pytest.mark.parametrize("turn", range(2))
+    def test_it(turn):
+        assert db.execute("select count(*) from t").fetchone() == (3,)
+        spool.seek(0)
+        assert spool.read() == b"imported"
+    """
+    assert agree({"test_it.py": source, "data.db": database(3)}).words() == ["PASSED"] * 2
