@@ -11,6 +11,8 @@ from pytest_jail.internals import private
 
 Methods = Sequence[pluggy.HookImpl]
 HookCall = Callable[[str, Methods, Any, bool], Any]
+#: flaky replaces it during each test with one that knows only that test, and a shared jail is forked then.
+_call_and_report: Any = getattr(private("runner"), "call_and_report", None)
 
 
 def hook_caller(config: pytest.Config) -> HookCall:
@@ -53,7 +55,7 @@ def disable(method: Any) -> None:
 
 def run_phase(item: pytest.Item, when: str, **arguments: object) -> pytest.TestReport:
     """Call a phase's hook, make its report and offer its exception to debuggers. Log nothing."""
-    return private("runner").call_and_report(item, when, False, **arguments)  # type: ignore[no-any-return]
+    return _call_and_report(item, when, False, **arguments)  # type: ignore[no-any-return]
 
 
 def announce_call(item: pytest.Item) -> None:

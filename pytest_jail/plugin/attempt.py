@@ -99,6 +99,13 @@ class Attempt:
         else:
             self.receiver = ItemReceiver(run, child, item, self._referee)
 
+    def rejoin(self) -> bool:
+        """Take the last test's shared jail, if nothing need be arranged first. ``join`` follows."""
+        if found := self._placer.rejoin(self.item, self._settings):
+            self._referee.placement, self._shared = found
+            self._referee.jail, self.child = self._shared, self._shared.child
+        return found is not None
+
     def join(self, child: Child) -> None:
         """Run the test in a jail that waits for it: a shared one, or one that was forked ahead."""
         run, item, shared = self._run, self.item, self._shared

@@ -19,7 +19,7 @@ from pytest_jail.internals import capture, fixtures, hooks, reports
 from pytest_jail.internals.hooks import Methods
 from pytest_jail.plugin.attempt import Attempt
 from pytest_jail.plugin.config.selection import settings_for
-from pytest_jail.plugin.fast.forking_ahead import ForkingAhead
+from pytest_jail.plugin.fast.forking_ahead import ForkingAhead, is_decided_outside
 from pytest_jail.plugin.losses.readers import LAST_HOOKS
 from pytest_jail.plugin.run.child import flush_terminal
 from pytest_jail.plugin.run.jailed_test import BegunSetup, clock
@@ -140,7 +140,7 @@ class JailedTests:
         return self._placer.set_up_outside(arguments["fixturedef"], request, call)
 
     def _after_fixture(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
-        self._placer.outside.on_finished(arguments["fixturedef"])
+        self._placer.on_finished(arguments["fixturedef"])
         self._ahead.close()
         return self._run.call(name, methods, arguments, first)
 
@@ -160,6 +160,7 @@ class JailedTests:
         while (attempt := self._begin(item, settings, (name, methods, arguments, first))).is_abandoned():
             self._end_attempt()
             self._ahead.close()
+            self._placer.forget_last()
             fixtures.abandon_item(item)
         attempt.replay("setup")
         return []
@@ -171,7 +172,11 @@ class JailedTests:
         self._attempt = attempt = Attempt(self._run, item, settings, self._nextitem, spare, self._placer)
         set_up = functools.partial(self._set_up, attempt, settings, hook)
         self._put_off = set_up if spare and self._ahead.needs_nothing_outside(item, self._nextitem) else None
-        error = None if self._put_off else set_up()
+        # The hook has only echoes to run outside then, and that can go on while the jail works.
+        is_later = (
+            not spare and bool(self._placer.jails) and not is_decided_outside(item) and attempt.rejoin()
+        )
+        error = None if self._put_off or is_later else set_up()
         if attempt.receiver:
             self._ahead.follow(item)
         elif attempt.child:
@@ -180,6 +185,8 @@ class JailedTests:
             except JailError as refusal:
                 attempt.refuse(refusal)
             self._ahead.work_ahead(self._nextitem)
+        if is_later:
+            error = set_up()
         if error is not None and not attempt.receiver:
             raise error
         return attempt

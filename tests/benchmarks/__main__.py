@@ -6,12 +6,17 @@ import sys
 import tempfile
 from pathlib import Path
 
+import applications
 import commands
 import harness
 import jailed_tests
 import untrusted
 
-BENCHMARKS = {it.__name__: it for module in (jailed_tests, commands, untrusted) for it in module.BENCHMARKS}
+BENCHMARKS = {
+    it.__name__: it
+    for module in (jailed_tests, applications, commands, untrusted)
+    for it in module.BENCHMARKS
+}
 
 
 def as_ordinary_user(argv):

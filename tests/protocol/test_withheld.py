@@ -221,3 +221,11 @@ def test_a_module_beside_the_project_that_is_imported_by_a_computed_name(project
     assert "1 error" in output
     fixed = subprocess.run(differential.command("mine", *flags(output, "let in")), **options)
     assert "1 passed" in fixed.stdout
+
+
+@pytest.mark.parametrize(
+    "copying", ["copy.deepcopy(os.environ)", "copy.copy(os.environ)", "os.environ.copy()"]
+)
+def test_the_environment_can_be_copied(project, copying):
+    write(project, test_it=f"import copy, os\ndef test_it(): assert {copying} == os.environ")
+    assert run(project, "--jail", env={"WITHHELD": "1"}).outcomes() == {"test_it": "passed"}

@@ -8,6 +8,8 @@ need. The exit status is 1 if any outcome differs that is not listed here as dep
 
 import argparse
 import collections
+import contextlib
+import json
 import os
 import shutil
 import subprocess
@@ -20,7 +22,7 @@ from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from support import differential
+from support import differential, services
 
 MODES = ["--jail", "--jail -n 2", "--jail-scope=worker -n 2"]
 
@@ -36,6 +38,8 @@ class Suite(NamedTuple):
     settings: tuple[str, ...] = ()
     #: Tests that pass only after an earlier test's side effects.
     dependent: tuple[str, ...] = ()
+    #: If it needs PostgreSQL, the variables that lead there. PORT and WORKER are filled in.
+    database: dict[str, str] | None = None
 
 
 SUITES = {
@@ -50,6 +54,40 @@ SUITES = {
     ),
     "simplejson": Suite("simplejson==4.3.0", arguments=("--pyargs", "simplejson.tests"), in_source=False),
     "python-dotenv": Suite("python-dotenv==1.2.5", needs=("click", "sh")),
+    "requests": Suite(
+        "requests==2.34.2",
+        needs=("PySocks", "pytest-httpbin==2.1.0", "httpbin~=0.10.0", "trustme"),
+        plugins=("pytest_httpbin.plugin",),
+    ),
+    "responses": Suite(
+        "responses==0.26.3",
+        needs=("pytest-httpserver", "tomli-w"),
+        plugins=("pytest_httpserver.pytest_plugin", "pytest_asyncio.plugin"),
+    ),
+    "watchdog": Suite(
+        "watchdog==7.1.1", needs=("flaky", "PyYAML"), plugins=("flaky.flaky_pytest_plugin", "pytest_timeout")
+    ),
+    "django-model-utils": Suite(
+        "django-model-utils==5.0.0",
+        plugins=("pytest_django.plugin", "time_machine"),
+        database={"POSTGRES_PORT": "PORT", "POSTGRES_USER": "app", "POSTGRES_DB": "postgres"},
+    ),
+    "sqlalchemy-searchable": Suite(
+        "sqlalchemy-searchable==3.0.0",
+        needs=("psycopg2-binary",),
+        settings=("--jail-connect=PORT",),
+        database={
+            "PGPORT": "PORT",
+            "SQLALCHEMY_SEARCHABLE_TEST_USER": "app",
+            "SQLALCHEMY_SEARCHABLE_TEST_DB": "WORKER",
+        },
+    ),
+    "uvicorn": Suite(
+        "uvicorn==0.59.1",
+        needs=("uvicorn[standard]", "trustme", "cryptography", "httpx2", "a2wsgi", "wsproto", "zttp"),
+        arguments=("-n", "0", "--ignore=tests/benchmarks"),
+        plugins=("anyio.pytest_plugin", "pytest_mock"),
+    ),
 }
 
 
@@ -87,14 +125,33 @@ def outcomes(run):
     return found
 
 
-def check(name, suite, work):
+@contextlib.contextmanager
+def database_port(suite):
+    if suite.database is None:
+        yield ""
+        return
+    with services.postgresql() as (port, _):
+        for worker in ("gw0", "gw1"):
+            subprocess.run(["createdb", "-h", "127.0.0.1", "-p", str(port), "-U", "app", worker], check=True)
+        yield str(port)
+
+
+def check(name, suite, work, modes):
+    with database_port(suite) as port:
+        return compare(name, suite, work, modes, port)
+
+
+def compare(name, suite, work, modes, port):
     source, python = prepare(name, suite, work)
     folder = source if suite.in_source else work / name / "empty"
     folder.mkdir(exist_ok=True)
     env = {"PATH": f"{python.parent}:{os.environ['PATH']}"}
+    env["PYTEST_SUITE_VARIABLES"] = json.dumps(
+        {k: it.replace("PORT", port) for k, it in (suite.database or {}).items()}
+    )
 
     def run(*arguments):
-        plugins = ["xdist.plugin", *suite.plugins]
+        plugins = ["support.suite_variables", "xdist.plugin", *suite.plugins]
         return differential.run(
             folder, *suite.arguments, *arguments, plugins=plugins, env=env, python=[python]
         )
@@ -103,15 +160,17 @@ def check(name, suite, work):
     expected = outcomes(plain)
     print(f"{source.name}, plain: {plain.output.splitlines()[-1]}", flush=True)
     agrees = bool(expected)
-    for mode in MODES:
-        jailed = run(*mode.split(), *suite.settings)
+    for mode in modes:
+        # A jailed worker sets its fixtures up inside, where nobody has seen what they connect to.
+        settings = [*suite.settings, *["--jail-connect=PORT"] * bool(port and "worker" in mode)]
+        jailed = run(*mode.split(), *(it.replace("PORT", port) for it in settings))
         found = outcomes(jailed)
         different = sorted(test for test in {*expected, *found} if expected.get(test) != found.get(test))
         unexplained = [test for test in different if test not in suite.dependent]
         print(
             f"  {mode}: {len(found) - len(different)} of {len(expected)} the same, {len(jailed.jails)} jailed"
         )
-        for test in different:
+        for test in different[:20]:
             print(
                 f"    {test}: {found.get(test)}" + ("" if test in unexplained else " (needs an earlier test)")
             )
@@ -127,10 +186,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "pytest-jail-suites"))
     parser.add_argument("projects", nargs="*", metavar="PROJECT", help=", ".join(SUITES))
+    parser.add_argument("--mode", action="append", help=f"pytest's flags; default: each of {MODES}")
     arguments = parser.parse_args()
     if unknown := set(arguments.projects) - set(SUITES):
         parser.error(f"unknown project: {', '.join(sorted(unknown))}")
-    results = [check(name, SUITES[name], arguments.work.resolve()) for name in arguments.projects or SUITES]
+    results = [
+        check(name, SUITES[name], arguments.work.resolve(), arguments.mode or MODES)
+        for name in arguments.projects or SUITES
+    ]
     return int(not all(results))
 
 

@@ -46,7 +46,7 @@ _NOT_BARE = "they or their neighbours have marks, decorators or function fixture
 _PLAIN_COLLECTORS = frozenset(("Session", "Dir", "Module", "Class", "UnitTestCase", "DoctestModule"))
 
 
-def _is_decided_outside(item: pytest.Item) -> bool:
+def is_decided_outside(item: pytest.Item) -> bool:
     """Whether the item is skipped, or has a condition that must be evaluated in pytest's own surroundings."""
     marks = [mark for mark in item.iter_markers() if mark.name in ("skip", "skipif", "xfail")]
     for mark in marks:
@@ -122,7 +122,7 @@ class ForkingAhead:
         if self._serving is not item or self._run.view.spec(self._spec.settings) is not self._spec:
             return None
         self._serving = None
-        if any(hasattr(item, name) for name in ATTEMPT_COUNTERS) or _is_decided_outside(item):
+        if any(hasattr(item, name) for name in ATTEMPT_COUNTERS) or is_decided_outside(item):
             return None
         try:
             if not self._spares:

@@ -111,6 +111,10 @@ class _Variables(dict[bytes, bytes]):
         super().__delitem__(name)
         self.probe.on_removal(frozenset([name]), _get_frame(1))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the environment is plain, and does not take the probe along."""
+        return dict, (dict(self),)
+
     def clear(self) -> None:
         super().clear()
         self.probe.on_removal(self.probe.withheld, _get_frame(1))

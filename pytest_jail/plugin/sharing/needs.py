@@ -51,6 +51,18 @@ class Needs:
             add(fixture)
         return list(ordered.values())
 
+    def are_alike(self, item: pytest.Item, sibling: pytest.Item) -> bool:
+        """Whether two tests of one collector need the same wide fixtures, with no parameters for them."""
+        for it in (item, sibling):
+            parameters = getattr(getattr(it, "callspec", None), "params", ())
+            if any(
+                fixtures.scope_of(it, found) in WIDE
+                for name in parameters
+                if (found := fixtures.find(it, name))
+            ):
+                return False
+        return _likeness(item) == _likeness(sibling)
+
     def are_used_together(self, item: pytest.Item, ours: set[str], theirs: set[str]) -> bool:
         """Whether any test of the run names fixtures of both sets."""
         if self._name_sets is None:

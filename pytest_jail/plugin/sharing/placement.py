@@ -68,10 +68,12 @@ class Placer:
         self._item: pytest.Item | None = None
         self._transcript: Transcript | None = None
         self._is_trying = False
+        #: Of the last test in a shared jail, while nothing has changed outside.
+        self._last: tuple[Placement, SharedJail] | None = None
 
     def set_up_outside(self, definition: Any, request: Any, call: Callable[[], object]) -> object:
         """In place of ``pytest_fixture_setup``, for a wide fixture of any test."""
-        item, outside = self._item, self.outside
+        item, outside, self._last = self._item, self.outside, None
         key = key_of(definition, getattr(request, "param", None))
         try:
             if not (item and outside.is_live(key)):
@@ -89,12 +91,33 @@ class Placer:
             outside.end_trial(item, definition, request)
             raise
 
+    def on_finished(self, definition: object) -> None:
+        """A fixture has been torn down outside."""
+        self._last = None
+        self.outside.on_finished(definition)
+
+    def forget_last(self) -> None:
+        self._last = None
+
     def is_simple(self, item: pytest.Item, settings: Settings) -> Reach | None:
         """What the test's fresh jail must reach, if all its wide fixtures are ready and none is live."""
         wide = self.needs.of(item)
         if all(fixtures.is_ready(item, it) and it.definition not in self._run.live_outside for it in wide):
             return self._reach(item, settings, wide, [])
         return None
+
+    def rejoin(self, item: pytest.Item, settings: Settings) -> tuple[Placement, SharedJail] | None:
+        """The last test's placement and jail, if this test needs just the same."""
+        if self._last is None:
+            return None
+        last, jail = self._last
+        if last.item.parent is not item.parent or last.settings != settings or jail not in self.jails:
+            return None
+        if self.to_try or not self.needs.are_alike(item, last.item) or not jail.child.can_take(settings):
+            return None
+        jail.item, jail.collectors = item, item.listchain()[:-1]
+        self._last = last._replace(item=item), jail
+        return self._last
 
     def expects_to_join(self, item: pytest.Item, settings: Settings) -> bool:
         """Whether a jail is probably waiting for this test."""
@@ -276,6 +299,7 @@ class Placer:
             if other is not jail and (is_in_the_way or self._is_for_module(other, placement)):
                 self.jails.end(other)
         jail = jail or self._new_jail(placement)
+        self._last = placement, jail
         jail.extend(placement.reach, self._run)
         jail.item, jail.collectors = item, item.listchain()[:-1]
         if settings.scope == "module":

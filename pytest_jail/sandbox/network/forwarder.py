@@ -22,7 +22,7 @@ LISTEN, AWAIT, DRAIN, CUT = range(4)
 #: For each group. Further connections wait in the backlog.
 MOST_CONNECTIONS = 512
 _CHUNK, _KERNEL_BUFFER = 64 << 10, 128 << 10
-_DRAIN_SECONDS, _TICK_SECONDS = 5.0, 0.05
+_DRAIN_SECONDS, _TICK_SECONDS, _AWAKE_SECONDS = 5.0, 0.05, 0.0002
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
@@ -265,17 +265,25 @@ def main() -> None:
     """With an argument, it first joins those namespaces of the process that descriptor 3 stands for."""
     if sys.argv[1:]:
         _join_network(3, int(sys.argv[1]))
-    os.closerange(3, 1 << 20)
+    os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     poll = Polled.poll = select.epoll()
     by_fd = Polled.by_fd = {}
-    orders, next_tick = Orders(), 0.0
+    orders, next_tick, busy_until, now = Orders(), 0.0, 0.0, 0.0
     while not orders.has_ended or any(it.connections for it in orders.groups.values()):
-        for fd, _ in poll.poll(_TICK_SECONDS if orders.groups else -1, 64):
+        # An answer usually follows sooner than a sleeping process can be woken, so stay awake for it.
+        is_busy = now < busy_until
+        ready = poll.poll(0 if is_busy else _TICK_SECONDS if orders.groups else -1, 64)
+        for fd, _ in ready:
             if fd in by_fd:
                 by_fd[fd].on_ready()
-        if (now := time.monotonic()) >= next_tick:
+        now = time.monotonic()
+        if ready:
+            busy_until = now + _AWAKE_SECONDS
+        elif is_busy:
+            os.sched_yield()
+        if now >= next_tick:
             next_tick = now + _TICK_SECONDS
             orders.tick()
 
