@@ -20,7 +20,8 @@ from pytest_jail.plugin.run.child import Child
 from pytest_jail.plugin.run.item_receiver import ItemReceiver
 from pytest_jail.plugin.run.jailed_test import Inside
 from pytest_jail.plugin.run.state import Run
-from pytest_jail.plugin.sharing.placement import Placer, key_for
+from pytest_jail.plugin.sharing.outside import key_for
+from pytest_jail.plugin.sharing.placement import Placer
 from pytest_jail.plugin.sharing.referee import Referee
 from pytest_jail.plugin.sharing.shared_jails import SharedJail
 from pytest_jail.settings import Settings
@@ -82,7 +83,7 @@ class Attempt:
                 'Fix: set scope="module" or use --jail-scope=worker, so that the fixture runs in the jail.'
             )
         if placement.is_shared:
-            self._shared = self._referee.jail = self._placer.jail_for(placement)
+            self._shared = self._referee.jail = self._placer.finder.jail_for(placement)
             self.child = self._shared.child
             self.child.streams.take_over_capture()
             self._logged = log.stream.getvalue() if (log := run.log_handlers.get("report")) else ""
@@ -101,7 +102,7 @@ class Attempt:
 
     def rejoin(self) -> bool:
         """Take the last test's shared jail, if nothing need be arranged first. ``join`` follows."""
-        if found := self._placer.rejoin(self.item, self._settings):
+        if found := self._placer.finder.rejoin(self.item, self._settings):
             self._referee.placement, self._shared = found
             self._referee.jail, self.child = self._shared, self._shared.child
         return found is not None

@@ -101,7 +101,7 @@ class JailedTests:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
         self._end_attempt()
-        self._placer.close()
+        self._placer.finder.close()
         self._ahead.close()
         for adapter in self._run.adapters:
             adapter.end_session(session)
@@ -140,7 +140,8 @@ class JailedTests:
         return self._placer.set_up_outside(arguments["fixturedef"], request, call)
 
     def _after_fixture(self, name: str, methods: Methods, arguments: Any, first: bool) -> Any:
-        self._placer.on_finished(arguments["fixturedef"])
+        self._placer.outside.on_finished(arguments["fixturedef"])
+        self._placer.finder.forget_last()
         self._ahead.close()
         return self._run.call(name, methods, arguments, first)
 
@@ -160,7 +161,7 @@ class JailedTests:
         while (attempt := self._begin(item, settings, (name, methods, arguments, first))).is_abandoned():
             self._end_attempt()
             self._ahead.close()
-            self._placer.forget_last()
+            self._placer.finder.forget_last()
             fixtures.abandon_item(item)
         attempt.replay("setup")
         return []
@@ -198,7 +199,9 @@ class JailedTests:
         run, item = self._run, attempt.item
         name, methods, arguments, first = hook
         # A jail that is already there runs the whole hook.
-        is_there = attempt.child or (self._placer.jails and self._placer.expects_to_join(item, settings))
+        is_there = attempt.child or (
+            self._placer.jails and self._placer.finder.expects_to_join(item, settings)
+        )
         attempt.hooks_have_begun = not is_there
         methods = self._around_the_fork(run.hook_roles.of(methods).outside if is_there else methods)
         earlier_sections = len(reports.sections(item))

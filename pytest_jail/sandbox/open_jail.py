@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from pytest_jail.errors import JailError
 from pytest_jail.native import linux, portable, requests
-from pytest_jail.native.steps import ANYTHING, MOST_RECEIVED, Program, Register, call, received
+from pytest_jail.native.steps import MOST_RECEIVED, Program, call
 from pytest_jail.sandbox import network
 from pytest_jail.sandbox.cgroups import estimates
 from pytest_jail.sandbox.host.failures import failure, step_failure
@@ -129,17 +128,7 @@ class OpenJail(Metered):
             self._own_gates().publish(self.settings.publish, self._pidfd, namespaces)
 
     def _own_gates(self) -> Gates:
-        init = self._init
-
-        def new_socket(family: int) -> int:
-            fds = init.run(
-                Program([call("socket", family, linux.SOCK_STREAM, give_back=True, tolerate=ANYTHING)])
-            )
-            if not fds:
-                raise OSError(errno.EAFNOSUPPORT, os.strerror(errno.EAFNOSUPPORT))
-            return fds[0]
-
-        self._gates = self._gates or Gates(new_socket, self._runtime.forwarder)
+        self._gates = self._gates or Gates(self._init.open_socket, self._runtime.forwarder)
         return self._gates
 
     # Starting processes
@@ -277,12 +266,8 @@ class OpenJail(Metered):
 
     def open_terminal(self) -> tuple[int, int]:
         """A master and its slave from the jail's own devpts, for the caller to close."""
-        flags = os.O_RDWR | os.O_NOCTTY | os.O_CLOEXEC
-        opening = call("openat", linux.AT_FDCWD, "/dev/pts/ptmx", flags, give_back=True, to="open a terminal")
         with self._lock:
-            [master] = self._init.run(Program([opening]))
-        fcntl.ioctl(master, linux.TIOCSPTLCK, bytes(4))
-        slave = fcntl.ioctl(master, linux.TIOCGPTPEER, flags)
+            master, slave = self._init.open_terminal()
         if self.settings.user and os.geteuid() == 0:
             with contextlib.suppress(OSError):  # in a user namespace it is the jail's user's already
                 os.fchown(slave, self.settings.user.uid, -1)
@@ -362,14 +347,7 @@ class OpenJail(Metered):
             limits._replace(disk_bytes=self.limits.disk_bytes),
         )
         if resized:
-            context, to = Register(1), "change the disk limit, which must cover what the jail has written"
-            steps = [
-                call("fspick", received(0), ".", linux.FSPICK_CLOEXEC, store=context, give_back=True, to=to)
-            ]
-            for name, value in self._plan.disk_options(limits).items():
-                steps.append(call("fsconfig", context, linux.FSCONFIG_SET_STRING, name, str(value), to=to))
-            steps.append(call("fsconfig", context, linux.FSCONFIG_CMD_RECONFIGURE, to=to))
-            os.close(*self._init.run(Program(steps), [self._layer]))
+            self._init.resize(self._layer, self._plan.disk_options(limits))
             self.limits = limits
 
     def _write_limits(self, old: Limits, new: Limits) -> None:

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import time
+from itertools import product
 from pathlib import Path
 
 from harness import Race, command
@@ -56,11 +57,8 @@ with psycopg.connect(f"postgresql://app@127.0.0.1:{sys.argv[1]}/postgres", autoc
 
 
 def django(folder):
-    with postgresql() as (port, _):
+    with postgresql() as (port, sockets):
         (folder / "pytest.ini").write_text("[pytest]\nDJANGO_SETTINGS_MODULE = settings\npythonpath = .")
-        (folder / "settings.py").write_text(
-            f"{SETTINGS}DATABASES['default'] |= dict(HOST='127.0.0.1', PORT={port})"
-        )
         (folder / "urls.py").write_text(URLS)
 
         def plain_and_a_set_up():
@@ -70,11 +68,16 @@ def django(folder):
             assert "500 passed" in output
             return time.perf_counter() - start + float(re.search(r"([\d.]+)s setup", output)[1])
 
-        for name, test in TESTS.items():
+        for (name, test), (way, host) in product(
+            TESTS.items(), {"TCP": "127.0.0.1", "a socket": sockets}.items()
+        ):
+            (folder / "settings.py").write_text(
+                f"{SETTINGS}DATABASES['default'] |= dict(HOST={host!r}, PORT={port})"
+            )
             (folder / "test_it.py").write_text("".join(test.format(n=n) for n in range(500)))
             ours = command([*PYTEST, "--jail"], "500 passed", cwd=folder)
             peers = {"plain, and one more set-up": plain_and_a_set_up}
-            yield Race(f"500 Django tests {name}", ours, peers, 1 / 1.3, 500, 3)
+            yield Race(f"500 Django tests {name}, by {way}", ours, peers, 1 / 1.3, 500, 3)
 
 
 def queries(folder):

@@ -119,3 +119,28 @@ def test_a_timed_wait_for_a_lost_thread_fails_with_a_hint(run_suite):
     source = f"{WORKER}start()\ndef test_it(): jobs.put(1); results.get(timeout=0.2)"
     done = run_suite(source, "--jail")
     assert done.words() == ["FAILED"] and run_suite(source, *done.fix()).words() == ["PASSED"]
+
+
+HANDLES = {
+    "Popen": ("with subprocess.Popen(['sleep', '60']) as it: yield it; it.kill()", "it.poll() is None"),
+    "a process pool": (
+        "with futures.ProcessPoolExecutor(1) as it: it.submit(int).result(); yield it",
+        "it.submit(abs, -1).result() == 1",
+    ),
+    "a manager": ("with multiprocessing.Manager() as it: yield it.dict(a=1)", "it['a'] == 1"),
+}
+
+
+def test_fixtures_that_hand_out_processes(agree):
+    source = f"{HEAD}import multiprocessing, subprocess\n"
+    for number, (body, check) in enumerate(HANDLES.values()):
+        source += f"""
+class Test{number}:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def it():
+        {body}
+    def test_holds(self, it): assert {check}
+    def test_ought_to_fail(self, it): assert not ({check})
+"""
+    assert agree(source).words() == ["PASSED", "FAILED"] * len(HANDLES)

@@ -1,9 +1,11 @@
 """Watching a wide fixture's set-up: what it leaves running or open, and what it reaches outside pytest."""
 
 import contextlib
+import gc
 import os
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -24,7 +26,15 @@ from pytest_jail.values import Service
 lazy from pytest_jail.sandbox.network.forwarder import tcp_table
 
 _PROGRAMS = ("subprocess.Popen", "_posixsubprocess.fork_exec", "os.posix_spawn", "os.system", "os.fork")
-_EVENTS = ("open", "sqlite3.connect", "socket.connect", "socket.getaddrinfo", "os.mkdir", *_PROGRAMS)
+_EVENTS = (
+    "open",
+    "sqlite3.connect",
+    "socket.connect",
+    "socket.getaddrinfo",
+    "os.mkdir",
+    "tempfile.",
+    *_PROGRAMS,
+)
 _ENGINE = re.compile(r"(docker|podman|containerd|crio|buildkit|lxd|incus)[\w./-]*\.sock(et)?$|(^|:)237[56]$")
 _ENGINE_CLIENT = re.compile(r"(^|[/'\" ])(docker|docker-compose|podman|nerdctl)['\" ]")
 #: The ports that well-known clients use when their command line names none.
@@ -80,6 +90,17 @@ def is_engine(service: Service) -> bool:
     )
 
 
+def _gives_a_process(value: object) -> bool:
+    """Whether tests get the handle of a running process. In a fork it would say that it has ended."""
+    parts: list[Any] = [value, *gc.get_referents(value)]
+    for it in (*parts, *(part for holder in parts if type(holder) is dict for part in holder.values())):
+        if issubclass(type(it), subprocess.Popen) and it.returncode is None:
+            return True
+        if any(base.__module__ == "multiprocessing.process" for base in type(it).__mro__):
+            return True
+    return False
+
+
 def _served_by(process: Any, own_fds: list[int] | None = None) -> set[Service]:
     found = set()
     for it in process.net_connections("tcp"):
@@ -111,6 +132,8 @@ class Observer:
         self._earlier_sockets: set[object] = set()
         #: For each file that it wrote and folder that it made, a copy from before, or None if it is new.
         self._backups: dict[str, str | None] = {}
+        #: Names that ``tempfile`` chose. They cannot clash, and a library may have kept one for later.
+        self._made_up: list[str] = []
         self._keeps_backups = self._is_busy = self._changed_connection = False
 
     @contextlib.contextmanager
@@ -151,6 +174,8 @@ class Observer:
             self._before_writing(os.fsdecode(arguments[0]), appends=bool(arguments[2] & os.O_APPEND))
             if arguments[2] & os.O_TRUNC and not self._is_temporary(path := os.path.realpath(arguments[0])):
                 self.trace.emptied.add(os.fsdecode(path))
+        elif event.startswith("tempfile."):
+            self._made_up.append(os.path.realpath(os.fsdecode(arguments[0])))
         elif event == "os.mkdir" and arguments[2] == -1:
             if not os.path.lexists(path := os.path.realpath(os.fsdecode(arguments[0]))):
                 self._backups[path] = None
@@ -259,6 +284,8 @@ class Observer:
             held = self._held()
         trace.has_threads = bool(started)
         trace.holds = list(dict.fromkeys([*["a thread"] * bool(started), *(it.description for it in held)]))
+        if self._commands and _gives_a_process(self.value):
+            trace.holds.append("a process")
         trace.files = {it.path for it in held if it.path}
         trace.logs -= trace.files
         trace.emptied &= trace.files
@@ -320,6 +347,8 @@ class Observer:
         for path, backup in reversed(self._backups.items()):
             with contextlib.suppress(OSError):
                 if not (self._is_temporary(path) or (was_trial and path in self.trace.files)):
+                    continue
+                if any(within(path, it) for it in self._made_up):
                     continue
                 if backup:
                     shutil.copyfile(backup, path)

@@ -19,6 +19,9 @@ from pytest_jail.plugin.plain.shapes import harmless
 
 #: Above any number that the descriptors to be replaced are likely to have.
 _CLEAR = 200
+#: Those that the jail's entry turns into /dev/null, and those whose use is noticed.
+_BLANKED = (Kind.RENEWED, Kind.SOCKET, Kind.STREAM)
+_WATCHED = (Kind.SOCKET, Kind.STREAM, Kind.FILE)
 
 
 class Replacement(NamedTuple):
@@ -64,11 +67,19 @@ def explain(it: Replacement, *, was_used: bool) -> str:
     )
 
 
+def _name_of(fd: int) -> str | None:
+    """A library's fork hook may have closed a descriptor, and its number may be another's by now."""
+    try:
+        return os.readlink(f"/proc/self/fd/{fd}")
+    except OSError:
+        return None
+
+
 def release(replacements: Sequence[Replacement]) -> None:
     """In a copy of pytest that only waits: whoever has the other ends must see pytest close its own."""
     null = os.open(os.devnull, os.O_RDWR)
     for it in replacements:
-        if it.descriptor.kind in (Kind.RENEWED, Kind.SOCKET, Kind.STREAM):
+        if it.descriptor.kind in _BLANKED and _name_of(it.fd) == it.name:
             os.dup2(null, it.fd, inheritable=False)
     os.close(null)
 
@@ -77,6 +88,11 @@ class StandIns:
     """In a jail."""
 
     def __init__(self, replacements: Sequence[Replacement]) -> None:
+        replacements = [
+            it
+            for it in replacements
+            if (name := _name_of(it.fd)) and (name == os.devnull) == (it.descriptor.kind in _BLANKED)
+        ]
         self._by_fd = {it.fd: it for it in replacements}
         #: For each stand-in, the descriptor through which to look at it.
         self._taps: dict[int, int] = {}
@@ -168,9 +184,6 @@ class StandIns:
         # A pool says goodbye as it discards a connection: in five bytes to a database, or by a TLS alert.
         is_farewell = len(data) <= 5 or (len(data) <= 31 and data[0] in (0x15, 0x17))
         return bool(data) and not (is_farewell and _has_ended(self._taps[fd]))
-
-
-_WATCHED = (Kind.SOCKET, Kind.STREAM, Kind.FILE)
 
 
 def _has_ended(tap: int) -> bool:

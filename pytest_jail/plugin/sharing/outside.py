@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from pytest_jail.internals import fixtures
+from pytest_jail.internals.fixtures import Fixture
 from pytest_jail.plugin.holdings.observer import Observer, Trace
 from pytest_jail.plugin.run.state import Run
 from pytest_jail.plugin.sharing.origin import Inheritance
@@ -29,6 +30,10 @@ def key_of(definition: object, parameter: object) -> Key:
     except TypeError:
         return definition, id(parameter)
     return definition, parameter
+
+
+def key_for(item: pytest.Item, fixture: Fixture) -> Key:
+    return key_of(fixture.definition, fixtures.parameter(item, fixture))
 
 
 class _Up(NamedTuple):

@@ -1,10 +1,9 @@
-"""Setting up a jailed test's wide fixtures outside, as far as they belong there, and finding it its jail."""
+"""Setting up a jailed test's wide fixtures outside, as far as they belong there."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 
@@ -12,33 +11,19 @@ from pytest_jail.internals import fixtures
 from pytest_jail.internals.fixtures import Fixture
 from pytest_jail.plugin.config.selection import settings_for
 from pytest_jail.plugin.run.state import Run
-from pytest_jail.plugin.sharing.needs import WIDE, Needs, dependencies, may_ask_for
-from pytest_jail.plugin.sharing.origin import Arrived, Inheritance, Origin
-from pytest_jail.plugin.sharing.outside import Key, Outside, key_of
+from pytest_jail.plugin.sharing.finder import Finder, Placement
+from pytest_jail.plugin.sharing.needs import Needs, dependencies, may_ask_for
+from pytest_jail.plugin.sharing.origin import Arrived, Origin
+from pytest_jail.plugin.sharing.outside import Key, Outside, key_for, key_of
 from pytest_jail.plugin.sharing.reach import NOTHING, Reach, reach_of
-from pytest_jail.plugin.sharing.shared_jails import SharedJail, SharedJails, fixed_settings
+from pytest_jail.plugin.sharing.shared_jails import SharedJails
 from pytest_jail.plugin.sharing.transcript import Transcript
 from pytest_jail.settings import Settings
 
 __tracebackhide__ = True
 
 _ABOVE_A_MODULE = frozenset(("session", "package"))
-_MOST_ORIGINS = 4
 _OUTCOMES = (Exception, pytest.fail.Exception, pytest.skip.Exception)
-
-
-class Placement(NamedTuple):
-    item: pytest.Item
-    settings: Settings
-    #: All its wide fixtures, those that belong in the jail, and those of them that are live.
-    fixtures: list[Fixture]
-    inside: list[Fixture]
-    live: list[Fixture]
-    reach: Reach
-
-    @property
-    def is_shared(self) -> bool:
-        return bool(self.live) or self.settings.scope == "module"
 
 
 class _IsLive(BaseException):
@@ -48,32 +33,26 @@ class _IsLive(BaseException):
         self.name, self.key = name, key
 
 
-def key_for(item: pytest.Item, fixture: Fixture) -> Key:
-    return key_of(fixture.definition, fixtures.parameter(item, fixture))
-
-
 class Placer:
     def __init__(self, run: Run) -> None:
         self._run = run
         self.needs, self.outside, self.jails = Needs(), Outside(run), SharedJails(run)
+        self.finder = Finder(run, self.needs, self.outside, self.jails)
         #: A fixture that failed in a jail before anybody knew what it needs. It is next tried outside.
         self.to_try: Fixture | None = None
         self.tried: set[Key] = set()
         #: The fixtures whose jails were killed, and the test after the present one.
         self.killed: set[object] = set()
         self.following: pytest.Item | None = None
-        #: The newest is last.
-        self._origins: list[Origin] = []
         #: The jailed test whose fixtures are being set up, unless live ones are wanted outside too.
         self._item: pytest.Item | None = None
         self._transcript: Transcript | None = None
         self._is_trying = False
-        #: Of the last test in a shared jail, while nothing has changed outside.
-        self._last: tuple[Placement, SharedJail] | None = None
 
     def set_up_outside(self, definition: Any, request: Any, call: Callable[[], object]) -> object:
         """In place of ``pytest_fixture_setup``, for a wide fixture of any test."""
-        item, outside, self._last = self._item, self.outside, None
+        item, outside = self._item, self.outside
+        self.finder.forget_last()
         key = key_of(definition, getattr(request, "param", None))
         try:
             if not (item and outside.is_live(key)):
@@ -91,42 +70,12 @@ class Placer:
             outside.end_trial(item, definition, request)
             raise
 
-    def on_finished(self, definition: object) -> None:
-        """A fixture has been torn down outside."""
-        self._last = None
-        self.outside.on_finished(definition)
-
-    def forget_last(self) -> None:
-        self._last = None
-
     def is_simple(self, item: pytest.Item, settings: Settings) -> Reach | None:
         """What the test's fresh jail must reach, if all its wide fixtures are ready and none is live."""
         wide = self.needs.of(item)
         if all(fixtures.is_ready(item, it) and it.definition not in self._run.live_outside for it in wide):
             return self._reach(item, settings, wide, [])
         return None
-
-    def rejoin(self, item: pytest.Item, settings: Settings) -> tuple[Placement, SharedJail] | None:
-        """The last test's placement and jail, if this test needs just the same."""
-        if self._last is None:
-            return None
-        last, jail = self._last
-        if last.item.parent is not item.parent or last.settings != settings or jail not in self.jails:
-            return None
-        if self.to_try or not self.needs.are_alike(item, last.item) or not jail.child.can_take(settings):
-            return None
-        jail.item, jail.collectors = item, item.listchain()[:-1]
-        self._last = last._replace(item=item), jail
-        return self._last
-
-    def expects_to_join(self, item: pytest.Item, settings: Settings) -> bool:
-        """Whether a jail is probably waiting for this test."""
-        if settings.scope == "module":
-            return any(jail.item.path == item.path for jail in self.jails)
-        held = {key for jail in self.jails for key, it in jail.held.items() if it.is_live}
-        return bool(held) and any(
-            it.definition in held and self.outside.is_live(key_for(item, it)) for it in self.needs.of(item)
-        )
 
     def arrange(self, item: pytest.Item, settings: Settings) -> Placement:
         """Raises what a fixture's set-up does."""
@@ -168,7 +117,7 @@ class Placer:
                 inside.append(fixture)
         for fixture in reversed(live):
             self.take_from_outside(item, fixture)
-        if settings.scope == "module" and not self.expects_to_join(item, settings):
+        if settings.scope == "module" and not self.finder.expects_to_join(item, settings):
             self._set_up_for_module(item)
         return Placement(item, settings, wide, inside, live, self._reach(item, settings, wide, inside))
 
@@ -201,7 +150,7 @@ class Placer:
                 fixtures.set_up(item, fixture)
         except _IsLive:
             if origin:
-                self._keep(origin)
+                self.finder.keep(origin)
                 origin = None
             raise
         finally:
@@ -214,11 +163,6 @@ class Placer:
             self.outside.end_trial(item, fixture.definition)
         transcript.drop()
         return False
-
-    def _keep(self, origin: Origin) -> None:
-        self._origins.append(origin)
-        if len(self._origins) > _MOST_ORIGINS:
-            self._origins.pop(0).close()
 
     def take_from_outside(self, item: pytest.Item, fixture: Fixture) -> None:
         """An unjailed test has had it set up."""
@@ -285,100 +229,6 @@ class Placer:
         return reach_of(
             stay, filter(None, (outside.traces.get(key_for(item, it)) for it in inside)), settings
         )
-
-    # Finding the jail
-
-    def jail_for(self, placement: Placement) -> SharedJail:
-        """A shared jail that waits for this test. Raises JailError."""
-        item, settings = placement.item, placement.settings
-        jail = next((it for it in self.jails if self._suits(it, placement)), None)
-        for other in self.jails:
-            is_in_the_way = any(
-                it.definition in other.held and other.held[it.definition].is_single for it in placement.inside
-            )
-            if other is not jail and (is_in_the_way or self._is_for_module(other, placement)):
-                self.jails.end(other)
-        jail = jail or self._new_jail(placement)
-        self._last = placement, jail
-        jail.extend(placement.reach, self._run)
-        jail.item, jail.collectors = item, item.listchain()[:-1]
-        if settings.scope == "module":
-            jail.lasts_for = {item.getparent(pytest.File)}  # type: ignore[type-abstract]
-        elif settings.scope != "test":
-            jail.lasts_for |= {fixtures.node_of(item, it) for it in placement.live}
-        return jail
-
-    def _is_for_module(self, jail: SharedJail, placement: Placement) -> bool:
-        return (
-            jail.settings.scope == placement.settings.scope == "module"
-            and jail.item.path == placement.item.path
-        )
-
-    def _suits(self, jail: SharedJail, placement: Placement) -> bool:
-        item, settings, held = placement.item, placement.settings, jail.held
-        if jail.settings != fixed_settings(settings) or not jail.reach.can_grow_to(placement.reach):
-            return False
-        if settings.scope == "module":
-            is_related = self._is_for_module(jail, placement)
-        else:
-            is_related = any(it.definition in held for it in placement.live) or self.needs.are_used_together(
-                item,
-                {it.name for it in placement.live},
-                {key.argname for key, it in held.items() if it.is_live},
-            )
-        return is_related and self._has_all(jail.inherited, placement, held) and jail.child.can_take(settings)
-
-    def _has_all(self, inherited: Any, placement: Placement, held: Any = ()) -> bool:
-        """Whether a fork has the fixtures that the test needs from outside, or can safely repeat them."""
-        for fixture in placement.fixtures:
-            definition = fixture.definition
-            found: Inheritance | None = inherited.get(definition)
-            # The jail sets up a fixture of its own anew, unless it has inherited one.
-            wanted = None if fixture in placement.inside else definition.cached_result
-            if definition not in held and (found and found.cached) is not wanted:
-                trace = self.outside.traces.get(key_for(placement.item, fixture))
-                if not placement.live or trace is None or trace.is_single:
-                    return False
-        return True
-
-    def _new_jail(self, placement: Placement) -> SharedJail:
-        run, item, settings = self._run, placement.item, placement.settings
-        spec = placement.reach.shown_by(run.view.spec(placement.reach.added_to(settings)))
-        spec = spec._replace(adjustable=True)
-        usable = (it for it in reversed(self._origins) if self._has_all(it.inherited, placement))
-        kept = next((it for it in usable if it.can_serve(spec)), None) if placement.live else None
-        origin = kept or Origin(run, self.outside.inheritance())
-        try:
-            jail = SharedJail(origin.fork(spec), item, settings, dict(origin.inherited))
-        finally:
-            if not kept and placement.live:
-                self._keep(origin)
-            elif not kept:
-                origin.close()
-        jail.child.settings = settings
-        self.jails.add(jail)
-        # The jail must end before a fixture outside that its own may rely on.
-        for fixture in placement.fixtures:
-            up = self.outside.up.get(fixture.definition)
-            if (
-                up
-                and up.trace.is_single
-                and fixture not in placement.inside
-                and self._outlives(placement, fixture)
-            ):
-                fixture.definition.addfinalizer(functools.partial(self.jails.end, jail))
-        return jail
-
-    def _outlives(self, placement: Placement, fixture: Fixture) -> bool:
-        widths = (WIDE.index(fixtures.scope_of(placement.item, it)) for it in placement.live)
-        return WIDE.index(fixtures.scope_of(placement.item, fixture)) <= min(widths, default=len(WIDE))
-
-    def close(self) -> None:
-        try:
-            self.jails.close()
-        finally:
-            while self._origins:
-                self._origins.pop().close()
 
 
 def _is_in_jail_of(first: pytest.Item, item: pytest.Item) -> bool:

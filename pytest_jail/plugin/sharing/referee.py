@@ -10,8 +10,10 @@ from pytest_jail.internals.fixtures import Fixture
 from pytest_jail.plugin.channel import messages
 from pytest_jail.plugin.holdings.observer import Trace
 from pytest_jail.plugin.run.item_receiver import ItemReceiver
+from pytest_jail.plugin.sharing.finder import Placement
 from pytest_jail.plugin.sharing.needs import WIDE, is_asked_openly
-from pytest_jail.plugin.sharing.placement import Placement, Placer, key_for
+from pytest_jail.plugin.sharing.outside import key_for
+from pytest_jail.plugin.sharing.placement import Placer
 from pytest_jail.plugin.sharing.reach import reach_of
 from pytest_jail.plugin.sharing.shared_jails import LEAST_ALLOWANCE, Held, SharedJail
 from pytest_jail.settings import Settings
@@ -49,9 +51,10 @@ class Referee:
             if receiver.phase == "setup" and self._settings.scope != "module":
                 receiver.child.watch.allow(jail.allowance)
             return True
-        is_open = is_asked_openly(item, fixture.name)
+        if not is_asked_openly(item, fixture.name):
+            return True
         can_retry = receiver.phase == "setup" and self._settings.scope != "module" and not fixture.depth
-        if is_open and can_retry and placer.needs.imply(item, fixture.name):
+        if can_retry and placer.needs.imply(item, fixture.name):
             return False
         for other in placer.jails:
             if (
@@ -60,8 +63,9 @@ class Referee:
                 and other.held[fixture.definition].is_single
             ):
                 placer.jails.end(other)
-        placer.take_from_outside(item, fixture)
-        if is_open and trace:
+        if placer.outside.is_live(key_for(item, fixture)):
+            placer.take_from_outside(item, fixture)
+        if trace:
             receiver.child.jail.connect(
                 it for it in reach_of([], [trace], self._settings).services if not it.host
             )

@@ -1,12 +1,15 @@
 """The supervisor's line to a jail's init. Its user holds a lock from each request to the reply."""
 
 import _socket
+import errno
+import fcntl
+import os
 import select
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from pytest_jail.errors import JailError
-from pytest_jail.native import requests
-from pytest_jail.native.steps import Program
+from pytest_jail.native import linux, requests
+from pytest_jail.native.steps import ANYTHING, Program, Register, call, received
 from pytest_jail.sandbox.host.failures import step_failure
 
 #: An init answers within microseconds, unless it is stuck.
@@ -72,3 +75,28 @@ class Init:
             return self.reply()
         self.replaced = True
         return None
+
+    def open_socket(self, family: int) -> int:
+        """A TCP socket of the jail's network."""
+        fds = self.run(
+            Program([call("socket", family, linux.SOCK_STREAM, give_back=True, tolerate=ANYTHING)])
+        )
+        if not fds:
+            raise OSError(errno.EAFNOSUPPORT, os.strerror(errno.EAFNOSUPPORT))
+        return fds[0]
+
+    def open_terminal(self) -> tuple[int, int]:
+        """A master and its slave from the jail's own devpts."""
+        flags = os.O_RDWR | os.O_NOCTTY | os.O_CLOEXEC
+        opening = call("openat", linux.AT_FDCWD, "/dev/pts/ptmx", flags, give_back=True, to="open a terminal")
+        [master] = self.run(Program([opening]))
+        fcntl.ioctl(master, linux.TIOCSPTLCK, bytes(4))
+        return master, fcntl.ioctl(master, linux.TIOCGPTPEER, flags)
+
+    def resize(self, tmpfs: int, options: Mapping[str, int]) -> None:
+        context, to = Register(1), "change the disk limit, which must cover what the jail has written"
+        steps = [call("fspick", received(0), ".", linux.FSPICK_CLOEXEC, store=context, give_back=True, to=to)]
+        for name, value in options.items():
+            steps.append(call("fsconfig", context, linux.FSCONFIG_SET_STRING, name, str(value), to=to))
+        steps.append(call("fsconfig", context, linux.FSCONFIG_CMD_RECONFIGURE, to=to))
+        os.close(*self.run(Program(steps), [tmpfs]))
