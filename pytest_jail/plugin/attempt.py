@@ -14,7 +14,7 @@ from pytest_jail.internals import hooks, reports
 from pytest_jail.internals.hooks import Methods
 from pytest_jail.plugin.channel.messages import RunTest
 from pytest_jail.plugin.compat import generators
-from pytest_jail.plugin.compat.known import Route
+from pytest_jail.plugin.compat.known import ATTEMPT_COUNTERS, Route
 from pytest_jail.plugin.report import record
 from pytest_jail.plugin.run.child import Child
 from pytest_jail.plugin.run.item_receiver import ItemReceiver
@@ -120,7 +120,9 @@ class Attempt:
         self.receiver = ItemReceiver(run, child, item, self._referee)
         seeds, child.seeds = child.seeds if shared else run.seeds, {}
         facts = item.session.testsfailed, item.location, seeds, child.route is Route.IN_CALL, self._logged
-        child.begin(RunTest(run.position(item) or 0, following, self.stays, *facts, self.hooks_have_begun))
+        counters = {name: getattr(item, name) for name in ATTEMPT_COUNTERS if hasattr(item, name)}
+        position = run.position(item) or 0
+        child.begin(RunTest(position, following, self.stays, *facts, self.hooks_have_begun, counters))
         if not shared:
             run.seeds = generators.move_on()
 

@@ -261,3 +261,40 @@ def test_a_set_up_that_meets_a_killed_ones_leftovers_says_so(run_suite, tmp_path
     assert done.words() == ["FAILED", "ERROR"] and "Fix: let the fixture clear that first" in done.output
     fixed = source.replace("CLEAR", "shutil.rmtree(f\"{os.environ['STATE']}/table\", ignore_errors=True)")
     assert run_suite(fixed, f"--jail-mounts={tmp_path}:rw", **options).words() == ["FAILED", "PASSED"]
+
+
+@pytest.mark.parametrize("ending", ["assert 0", "pytest.exit('enough')", "raise KeyboardInterrupt"])
+@pytest.mark.parametrize("arguments", ["server", ""], ids=["in its jail", "in another"])
+def test_a_run_that_stops_early_tears_the_fixture_down(agree, ending, arguments):
+    source = f"""{SERVER}
+    def test_a(server): pass
+    def test_b({arguments}): {ending}
+    def test_never(server): pass
+    """
+    done = agree(source, "-x", modes=["--jail"], read=without_log)
+    assert done.files["events.log"] == b"+server;-server;" * 2
+
+
+def test_a_rerun_after_a_kill_gets_the_fixture_anew(run_suite):
+    source = f"""{SERVER}
+    def test_it(server, request):
+        assert server.get() == 200 and server.seen == ["/a"]
+        if request.node.execution_count == 1: os._exit(1)
+    """
+    done = run_suite(source, "--jail", "--reruns=1", plugins=["pytest_rerunfailures"])
+    assert "1 passed, 1 rerun" in done.output
+
+
+def test_a_plugin_that_runs_the_protocol_itself(agree):
+    """As flaky does, with a patch of pytest's runner that knows only the present test."""
+    conftest = f"""{SERVER}
+    from _pytest import runner
+
+    def pytest_runtest_protocol(item, nextitem):
+        real = runner.call_and_report
+        runner.call_and_report = lambda it, *args, **options: {{item: real}}[it](it, *args, **options)
+        try: return runner.runtestprotocol(item, nextitem=nextitem)
+        finally: runner.call_and_report = real
+    """
+    tests = "def test_a(server): server.get()\ndef test_b(server): assert server.seen"
+    assert agree({"conftest.py": conftest, "test_it.py": tests}, read=without_log).words() == ["PASSED"] * 2

@@ -204,6 +204,8 @@ class RunTest(NamedTuple):
     #: What has been logged outside in this test's setup, and whether plugins' hooks were heard there.
     logged: str = ""
     hooks_have_begun: bool = False
+    #: The attributes of the item in which plugins count its attempts.
+    counters: dict[str, int] | None = None
 
 
 _KINDS = {

@@ -39,6 +39,7 @@ class _SharedInside(Inside):
     def _carry_out(self, orders: messages.RunTest) -> None:
         if orders.position is not None:
             self._logged = orders.logged
+            vars(self._session.items[orders.position]).update(orders.counters or {})
             handler = self._set_up_again if orders.hooks_have_begun else self._without_outsiders
             self._run.handlers["pytest_runtest_setup"] = handler
             super()._carry_out(orders)
