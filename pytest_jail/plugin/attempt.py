@@ -79,8 +79,8 @@ class Attempt:
         self._referee.placement = placement = self._placer.arrange(item, settings)
         if type(os) is not ModuleType:
             raise JailError(
-                "cannot make a jail while a wide fixture fakes the file system in pytest itself. "
-                'Fix: set scope="module" or use --jail-scope=worker, so that the fixture runs in the jail.'
+                "cannot make a jail while an unjailed test's wide fixture fakes the file system. "
+                "Fix: jail that test too, as with --jail."
             )
         if placement.is_shared:
             self._shared = self._referee.jail = self._placer.finder.jail_for(placement)

@@ -144,3 +144,15 @@ class Test{number}:
     def test_ought_to_fail(self, it): assert not ({check})
 """
     assert agree(source).words() == ["PASSED", "FAILED"] * len(HANDLES)
+
+
+def test_a_fake_file_system_that_an_unjailed_test_has_left(run_suite):
+    source = """
+    import pytest
+    def test_unmarked(fs_module): pass
+    @pytest.mark.jail
+    def test_marked(): pass
+    """
+    done = run_suite(source, plugins=["pyfakefs.pytest_plugin"])
+    assert done.words() == ["ERROR", "PASSED"] and "as with --jail." in done.output
+    assert run_suite(source, "--jail", plugins=["pyfakefs.pytest_plugin"]).words() == ["PASSED"] * 2

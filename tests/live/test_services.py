@@ -221,3 +221,57 @@ def test_django(agree, postgresql, database):
         DJANGO | {"settings.py": settings}, plugins=["pytest_django.plugin"], modes=["--jail", "--jail -n2"]
     )
     assert done.words().count("PASSED") == 9 and done.words().count("FAILED") == 1
+
+
+def test_a_refused_socket_is_named(run_suite, postgresql):
+    port, folder = postgresql
+    source = f"""
+    import psycopg
+    def test_it(): psycopg.connect(host={folder!r}, port={port}, user="app", dbname="postgres").close()
+    """
+    done = run_suite(source, "--jail")
+    assert done.words() == ["FAILED"] and done.fix() == [f"--jail-connect={folder}/.s.PGSQL.{port}"]
+    assert run_suite(source, *done.fix()).words() == ["PASSED"]
+
+
+def test_a_fixture_whose_program_cannot_run_in_a_jail_stays_outside(run_suite, url, caller):
+    (tool := caller.home / "start-service").write_text("#!/bin/sh\n")
+    tool.chmod(0o755)
+    source = f"""
+    import psycopg, subprocess, pytest
+
+    @pytest.fixture(scope="session")
+    def service():
+        subprocess.run([{str(tool)!r}], check=True)
+        with psycopg.connect({url!r}) as it: yield it
+
+    @pytest.fixture(scope="session")
+    def own(service):
+        with psycopg.connect({url!r}) as it: yield it
+
+    def test_connects(service): psycopg.connect({url!r}).close()
+    def test_uses_its_connection(service): service.execute("select 1")
+    def test_with_the_fix(own): own.execute("select 1")
+    """
+    done = run_suite(source, "--jail")
+    assert done.words() == ["PASSED", "FAILED", "PASSED"], done.output
+    assert "Fix: open it in a fixture of its own" in done.output
+
+
+def test_sockets_that_a_fixture_has_forbidden_do_not_stop_the_jails_own(agree, url):
+    source = f"""
+    import psycopg, socket, pytest
+
+    @pytest.fixture(scope="session")
+    def offline():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(socket, "socket", None)
+            yield
+
+    @pytest.fixture(scope="session")
+    def db(offline):
+        with psycopg.connect({url!r}) as it: yield it
+
+    def test_it(db): db.execute("select 1")
+    """
+    assert agree(source, modes=["--jail"]).words() == ["PASSED"]

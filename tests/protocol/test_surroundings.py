@@ -189,3 +189,10 @@ def test_a_wide_fixture_first_asked_for_in_the_jail_lives_there(project):
         def test_it(request): request.getfixturevalue("wide")
     """
     assert "[down]" in compare(write(project, test_it=source), "-rA", modes=["--jail"]).output
+
+
+def test_the_hint_for_a_read_only_path_works(project, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    write(project, test_it=f"def test_it(): open({str(folder / 'new')!r}, 'w').close()")
+    assert 'mounts=["FOLDER:rw"]' in run(project, f"--jail-mounts={folder}").report("test_it")["longrepr"]
+    assert run(project, f"--jail-mounts={folder}:rw").outcomes() == {"test_it": "passed"}

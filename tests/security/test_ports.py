@@ -1,6 +1,7 @@
 """``connect`` and ``publish`` open what they name and nothing else. Every server here is the test's own."""
 
 import contextlib
+import ctypes
 import os
 import socket
 import socketserver
@@ -12,10 +13,12 @@ import time
 
 import psutil
 import pytest
+from support.callers import mount
 from support.differential import command, environment
 from support.services import free_port
 
 from pytest_jail import Jail, JailError, SettingError
+from pytest_jail.native import linux
 from pytest_jail.sandbox.network.forwarder import MOST_CONNECTIONS
 
 REACH = """
@@ -83,9 +86,44 @@ def test_exactly_the_named_services_open(caller, serve):
     assert reached(caller, addresses, network="host", connect=[named, neighbour]) == ["1"] * 5
 
 
+def beside_db(caller):
+    """Enter a network of the test's own, where a second address of the loopback stands for the host db."""
+    assert ctypes.CDLL(None).unshare(linux.CLONE_NEWNET) == 0
+    for words in ("link set lo up", "addr add 10.99.0.7/32 dev lo"):
+        subprocess.run(["busybox", "ip", *words.split()], check=True)
+    (caller.home / "hosts").write_text("10.99.0.7 db\n")
+    mount(caller.home / "hosts", "/etc/hosts", flags=linux.MS_BIND)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_a_test_and_a_fixture_that_name_another_host(caller):
+    (caller.home / "conftest.py").write_text(
+        "import socket\nserver = socket.create_server(('10.99.0.7', 5432))\n"
+    )
+    (caller.home / "test_it.py").write_text(
+        textwrap.dedent("""
+        import socket, pytest
+        @pytest.fixture(scope="session")
+        def line():
+            with socket.create_connection(("db", 5432)) as it: yield it
+        def test_fixture(line): assert line.getpeername() == ("10.99.0.7", 5432)
+        def test_address(): socket.create_connection(("10.99.0.7", 5432)).close()
+        def test_name(): socket.create_connection(("db", 5432)).close()
+        """)
+    )
+
+    def run(flag):
+        return caller.run(command(flag), env=environment(), prepare=lambda: beside_db(caller)).stdout
+
+    output = run("--jail")
+    assert "2 failed, 1 passed" in output, output
+    assert "(--jail-connect=10.99.0.7:5432)" in output and 'connect=["HOST:PORT"]' in output
+    assert "1 failed, 2 passed" in run("--jail-connect=10.99.0.7:5432")
+    assert "3 passed" in run("--jail-connect=db:5432") and "3 passed" in run("--jail-network=host")
+
+
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 def test_another_hosts_name_and_address(caller):
-    """In a network of the test's own, where a second address of the loopback stands for that host."""
     script = f"""{REACH}
 import fcntl, threading
 from pytest_jail import Jail
@@ -102,18 +140,7 @@ with Jail(connect="db:5432") as jail:
     print(jail.run([sys.executable, "-c", code], text=True).stdout, int(reaches(("db", 5433))))
 """
 
-    def prepare():
-        from support.callers import _checked, _libc, mount
-
-        from pytest_jail.native import linux
-
-        _checked(_libc.unshare(linux.CLONE_NEWNET))
-        for words in ("link set lo up", "addr add 10.99.0.7/32 dev lo"):
-            subprocess.run(["busybox", "ip", *words.split()], check=True)
-        (caller.home / "hosts").write_text("10.99.0.7 db\n")
-        mount(caller.home / "hosts", "/etc/hosts", flags=linux.MS_BIND)
-
-    done = caller.run([sys.executable, "-c", script], prepare=prepare)
+    done = caller.run([sys.executable, "-c", script], prepare=lambda: beside_db(caller))
     assert (done.stdout.split(), done.stderr) == (["1", "1", "0", "0", "1"], "")
 
 

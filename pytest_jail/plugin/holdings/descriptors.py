@@ -1,11 +1,11 @@
 """Sorting the descriptors that imports, fixtures and tests have opened, by what a fork may do with each."""
 
+import _socket
 import contextlib
 import fcntl
 import io
 import logging
 import os
-import socket
 import stat
 import struct
 import termios
@@ -56,14 +56,17 @@ class Descriptor(NamedTuple):
 
 
 @contextlib.contextmanager
-def borrowed(fd: int) -> Iterator[socket.socket]:
-    was_blocking = os.get_blocking(fd)
-    it = socket.socket(fileno=fd)
+def borrowed(fd: int) -> Iterator[_socket.socket]:
+    """Not the socket module's class, which a fixture or a plugin may have replaced."""
+    # With a default timeout, making the object makes the descriptor non-blocking.
+    must_restore = _socket.getdefaulttimeout() is not None and os.get_blocking(fd)
+    it = _socket.socket(fileno=fd)
     try:
         yield it
     finally:
         it.detach()
-        os.set_blocking(fd, was_blocking)
+        if must_restore:
+            os.set_blocking(fd, True)
 
 
 def service_at(address: Any) -> Service | None:
@@ -77,7 +80,7 @@ def service_at(address: Any) -> Service | None:
 
 def peer_of(fd: int) -> Service | None:
     with contextlib.suppress(OSError), borrowed(fd) as it:
-        return service_at(it.getpeername()) if it.type == socket.SOCK_STREAM else None
+        return service_at(it.getpeername()) if it.type == _socket.SOCK_STREAM else None
     return None
 
 
@@ -160,11 +163,11 @@ class _Sorter:
     def _socket(self, fd: int) -> Descriptor:
         with borrowed(fd) as it:
             own = it.getsockname()
-            if it.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            if it.getsockopt(_socket.SOL_SOCKET, _socket.SO_ACCEPTCONN):
                 return Descriptor(Kind.SOCKET, "a listening socket")
-            if it.family == socket.AF_UNIX and not own and (partner := self._partner(fd)) is not None:
+            if it.family == _socket.AF_UNIX and not own and (partner := self._partner(fd)) is not None:
                 return Descriptor(Kind.RENEWED, partner=partner)
-            if it.type == socket.SOCK_DGRAM and it.family != socket.AF_NETLINK:
+            if it.type == _socket.SOCK_DGRAM and it.family != _socket.AF_NETLINK:
                 # A sender of logs or metrics has no state. One that waits for datagrams has.
                 with contextlib.suppress(OSError):
                     if not (own and own[1]) or it.getpeername():
@@ -201,5 +204,5 @@ class _Sorter:
 
 def _is_unnamed_pair(fd: int) -> bool:
     with contextlib.suppress(OSError), borrowed(fd) as it:
-        return it.family == socket.AF_UNIX and not it.getsockname() and not it.getpeername()
+        return it.family == _socket.AF_UNIX and not it.getsockname() and not it.getpeername()
     return False

@@ -1,6 +1,8 @@
 """Watching a wide fixture's set-up: what it leaves running or open, and what it reaches outside pytest."""
 
+import _socket
 import contextlib
+import filecmp
 import gc
 import os
 import re
@@ -262,7 +264,9 @@ class Observer:
             statement = sys._getframe(1).f_locals.get("statement")
             self._changed_connection |= pools.changes_connection(statement)
         elif code.co_name.endswith("connect") or code.co_qualname.endswith("Connection.__init__"):
-            self._contacted.update(filter(None, map(peer_of, self._opened())))
+            self._contacted.update(
+                filter(None, map(peer_of, self._opened() if type(os) is ModuleType else ()))
+            )
             if type(value).__module__.startswith("psycopg2"):
                 self._names.add(str(getattr(getattr(value, "info", None), "host", "")))
         else:
@@ -316,11 +320,9 @@ class Observer:
 
     def _by_name(self, peer: Service) -> Iterator[Service]:
         """The names under which the fixture may have looked that peer up."""
-        import socket
-
         for name in self._names - {"", "localhost", peer.host} if peer.port else ():
             with contextlib.suppress(OSError, UnicodeError):
-                if peer in (service_at(it[4]) for it in socket.getaddrinfo(name, peer.port)):
+                if peer in (service_at(it[4]) for it in _socket.getaddrinfo(name, peer.port)):
                     yield service_at((name, peer.port)) or peer
 
     def _find_processes(self) -> None:
@@ -351,7 +353,8 @@ class Observer:
                 if any(within(path, it) for it in self._made_up):
                     continue
                 if backup:
-                    shutil.copyfile(backup, path)
+                    if not (os.path.exists(path) and filecmp.cmp(backup, path, shallow=False)):
+                        shutil.copyfile(backup, path)
                 elif os.path.isdir(path):
                     shutil.rmtree(path)
                 else:

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pytest_jail.native import portable
-from pytest_jail.plugin.holdings.descriptors import Descriptor, Kind, borrowed
+from pytest_jail.plugin.holdings.descriptors import Descriptor, Kind, borrowed, waiting_bytes
 from pytest_jail.plugin.plain.shapes import harmless
 
 #: Above any number that the descriptors to be replaced are likely to have.
@@ -47,8 +47,7 @@ def describe(fd: int, descriptor: Descriptor, owner: str, writers: Sequence[Any]
     elif descriptor.kind is Kind.RENEWED and name.startswith("socket:"):
         with borrowed(fd) as end:
             state = [int(end.type), b""]
-            with contextlib.suppress(BlockingIOError):
-                end.setblocking(False)
+            if waiting_bytes(fd):
                 state[1] = end.recv(1 << 16, _socket.MSG_PEEK)
     return Replacement(fd, descriptor, owner, fcntl.fcntl(fd, fcntl.F_GETFL), name, writers, state)
 

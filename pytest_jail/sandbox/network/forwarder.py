@@ -56,7 +56,7 @@ def is_served(target: tuple[str, int], listening: set[tuple[str, int]]) -> bool:
     return any((it, port) in listening for it in (host, "::", "::" if ":" in host else "0.0.0.0"))
 
 
-def tune(connection: socket.socket) -> None:
+def tune(connection: socket.SocketType) -> None:
     """Bound the kernel's buffers, and add no delay. A listener passes this on to its connections."""
     connection.setblocking(False)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

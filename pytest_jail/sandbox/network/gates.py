@@ -4,6 +4,7 @@ For ``connect``, a socket of the jail's network listens at the service's own add
 carries its connections on. No other address exists in that network, so nothing else opens.
 """
 
+import _socket
 import _thread
 import contextlib
 import errno
@@ -11,7 +12,6 @@ import fcntl
 import functools
 import itertools
 import os
-import socket
 import struct
 import sys
 from collections.abc import Callable, Iterable
@@ -35,10 +35,10 @@ _numbers = itertools.count()
 def address_of(service: Service) -> str:
     """Where the host finds a named service. It is looked up once, so that all jails agree."""
     try:
-        found = socket.getaddrinfo(service.host, service.port, type=socket.SOCK_STREAM)
+        found = _socket.getaddrinfo(service.host, service.port, type=_socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise JailError(f"connect={str(service)!r}: this host cannot find {service.host}: {error}") from None
-    return str(min(found, key=lambda it: it[0] != socket.AF_INET)[4][0])
+    return str(min(found, key=lambda it: it[0] != _socket.AF_INET)[4][0])
 
 
 def is_loopback(address: str) -> bool:
@@ -116,8 +116,8 @@ class Gates:
         if target in self._targets:
             return
         self._outward = outward = self._outward or self._shared()
-        family = socket.AF_INET6 if ":" in target[0] else socket.AF_INET
-        with socket.socket(family, fileno=self._new_socket(family)) as listener:
+        family = _socket.AF_INET6 if ":" in target[0] else _socket.AF_INET
+        with contextlib.closing(_socket.socket(family, fileno=self._new_socket(family))) as listener:
             if not is_loopback(target[0]) and all(address != target[0] for address, _ in self._targets):
                 _add_address(listener, target[0], len(self._targets))
             # A service that is down must refuse the jail as it would the host.
@@ -128,12 +128,12 @@ class Gates:
     def _hand_over(
         self,
         to: Forwarder,
-        listener: socket.socket,
+        listener: _socket.socket,
         at: tuple[str, int],
         target: tuple[str, int],
         is_open: bool,
     ) -> None:
-        listener.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
+        listener.setsockopt(_socket.IPPROTO_IP, _IP_FREEBIND, 1)
         forwarder.tune(listener)
         listener.bind(at)
         if is_open:
@@ -144,8 +144,8 @@ class Gates:
         self._inward = inward = Forwarder((pidfd, namespaces))
         inward.await_start()
         for port in ports:
-            with socket.socket() as listener:
-                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            with contextlib.closing(_socket.socket()) as listener:
+                listener.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
                 try:
                     at, target = ("127.0.0.1", port.outside), ("127.0.0.1", port.inside)
                     self._hand_over(inward, listener, at, target, True)
@@ -164,11 +164,11 @@ class Gates:
             inward.close()
 
 
-def _add_address(inside: socket.socket, address: str, number: int) -> None:
+def _add_address(inside: _socket.socket, address: str, number: int) -> None:
     """Give the jail's loopback interface the address of another host."""
-    packed = socket.inet_pton(inside.family, address)
-    if inside.family == socket.AF_INET6:
+    packed = _socket.inet_pton(inside.family, address)
+    if inside.family == _socket.AF_INET6:
         fcntl.ioctl(inside, _SIOCSIFADDR, struct.pack("16sIi", packed, 128, _LOOPBACK_INDEX))
         return
     for request, value in ((_SIOCSIFADDR, packed), (_SIOCSIFNETMASK, b"\xff" * 4)):
-        fcntl.ioctl(inside, request, struct.pack("16sHH4s16x", b"lo:%d" % number, socket.AF_INET, 0, value))
+        fcntl.ioctl(inside, request, struct.pack("16sHH4s16x", b"lo:%d" % number, _socket.AF_INET, 0, value))
