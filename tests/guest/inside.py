@@ -72,7 +72,8 @@ def add_user(job):
     os.makedirs(HOME, exist_ok=True)
     for directory in (HOME, job["cwd"]):
         os.chown(directory, UID, UID)
-    for needed in (job["cwd"], sys.executable, os.path.realpath(sys.executable)):
+    # A virtual environment leads to its Python by a path that may hold symlinks, as pyenv's do.
+    for needed in (job["cwd"], sys.executable, f"{sys._home or ''}/python", os.path.realpath(sys.executable)):
         for directory in Path(needed).parents:
             if not (mode := directory.stat().st_mode) & 0o001:
                 directory.chmod(mode | 0o001)
