@@ -17,8 +17,6 @@ from pytest_jail.native import portable
 from pytest_jail.plugin.holdings.descriptors import Descriptor, Kind, borrowed, waiting_bytes
 from pytest_jail.plugin.plain.shapes import harmless
 
-#: Above any number that the descriptors to be replaced are likely to have.
-_CLEAR = 200
 #: Those that the jail's entry turns into /dev/null, and those whose use is noticed.
 _BLANKED = (Kind.RENEWED, Kind.SOCKET, Kind.STREAM)
 _WATCHED = (Kind.SOCKET, Kind.STREAM, Kind.FILE)
@@ -118,14 +116,13 @@ class StandIns:
             # It reads as closed by the peer, so that a pool discards it and connects anew.
             ours, theirs = _socket.socketpair()
             ours.shutdown(_socket.SHUT_WR)
-            self._taps[it.fd] = fcntl.fcntl(ours, fcntl.F_DUPFD_CLOEXEC, _CLEAR)
-            ours.close()
+            self._taps[it.fd] = ours.detach()
             self._put(theirs.detach(), it.fd)
         elif kind is Kind.STREAM:
             # Reading or writing moves its offset.
             file = portable.memfd_create("stand-in")
             os.pwrite(file, b"\n", 0)
-            self._taps[it.fd] = fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, _CLEAR)
+            self._taps[it.fd] = os.dup(file)
             self._put(file, it.fd)
 
     def _renew(self, it: Replacement) -> None:

@@ -87,8 +87,8 @@ class Inside:
 
     def begin(self, item: pytest.Item) -> None:
         """Take over a test whose setup began outside."""
-        self.arrive()
         self._begin(item)
+        self.arrive()
         self._run.timers.start()
 
     def _begin(self, item: pytest.Item) -> None:

@@ -18,10 +18,9 @@ from pytest_jail.plugin.sharing.reach import reach_of
 from pytest_jail.plugin.sharing.shared_jails import LEAST_ALLOWANCE, Held, SharedJail
 from pytest_jail.settings import Settings
 
-_AFTER_A_KILL = (
-    "The jail of {} was killed, so its teardown never ran. This set-up may have met what was left."
-    " Fix: let the fixture clear that first, as with DROP TABLE IF EXISTS."
-)
+_AFTER_A_KILL = "The jail of {} was killed, so its teardown never ran."
+_AFTER_A_TRIAL = "The fixture {} is live, so it was set up and torn down outside before this."
+_CLEAR_IT = " This set-up may have met what was left. Fix: let the fixture clear that first, or allow for it."
 
 
 class Referee:
@@ -91,7 +90,9 @@ class Referee:
                 placer.outside.pinned.add(key)
                 return False
         if failure is not None and fixture.definition in placer.killed:
-            receiver.notes.advice.append(_AFTER_A_KILL.format(fixture.name))
+            receiver.notes.advice.append(_AFTER_A_KILL.format(fixture.name) + _CLEAR_IT)
+        elif failure is not None and trace and trace.holds and not trace.is_hearsay:
+            receiver.notes.advice.append(_AFTER_A_TRIAL.format(fixture.name) + _CLEAR_IT)
         if trace is None and self._is_expected(fixture) and self._settings.scope != "module":
             trace = Trace(holds=message.holds[:3], is_single=message.is_single, is_hearsay=True)
             placer.outside.note(key, trace)
