@@ -191,3 +191,17 @@ def test_what_an_import_opened_can_be_read(agree):
         assert spool.read() == b"imported"
     """
     assert agree({"test_it.py": source, "data.db": database(3)}).words() == ["PASSED"] * 2
+
+
+def test_a_set_up_that_meets_its_trials_leftovers_says_so(run_suite):
+    source = """
+    import os, sqlite3, pytest
+    @pytest.fixture(scope="session")
+    def db():
+        os.makedirs("data")
+        return sqlite3.connect("data/data.db")
+    def test_it(db): db.execute("create table t(v)")
+    """
+    done = run_suite(source, "--jail")
+    assert done.words() == ["ERROR"] and "or allow for it" in done.output
+    assert run_suite(source.replace('"data")', '"data", exist_ok=True)'), "--jail").words() == ["PASSED"]

@@ -149,11 +149,16 @@ def verdicts_on(project, path, cases, *limits):
 
 @pytest.mark.guest
 @pytest.mark.parametrize("path", PATHS)
-def test_every_verdict_has_the_same_phase_and_outcome(project, path, slowness):
-    limits = {"memory": "200m", "timeout": 2.5 * slowness, "cpu-time": 0.8 * slowness, "output": "100k"}
-    limits |= {"pids": 24, "disk": "16m"}
+@pytest.mark.parametrize("kind", ["time", "space"])
+def test_every_verdict_has_the_same_phase_and_outcome(project, path, kind, slowness):
+    """The two kinds run apart, since a slow machine could run out of time before it does of memory."""
+    limits = {
+        "time": {"timeout": 2.5 * slowness, "cpu-time": 0.8 * slowness},
+        "space": {"memory": "200m", "output": "100k", "pids": 24, "disk": "16m"},
+    }[kind]
+    cases = {name: it for name, it in CASES.items() if (it[4] in ("timeout", "cpu-time")) == (kind == "time")}
     # An emulated machine has time for each verdict, but not for each phase too.
-    cases = {name: it for name, it in CASES.items() if slowness == 1 or it[5] == "call"}
+    cases = {name: it for name, it in cases.items() if slowness == 1 or name in (*KILLS, "pids", "disk")}
     found = verdicts_on(project, path, cases, *(f"--jail-{name}={it}" for name, it in limits.items()))
     assert found == {name: it[3:] for name, it in cases.items()}
 

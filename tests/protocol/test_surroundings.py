@@ -41,7 +41,7 @@ def test_none_of_pytests_own_descriptors_go_in(project):
 
         @pytest.fixture(scope="session")
         def opened(request):
-            with open(request.config.rootpath / "shared.txt", "w"):
+            with open(request.config.rootpath / "shared.txt", "a"):
                 yield os.open(request.config.rootpath, os.O_RDONLY), os.dup(request.config.own.fileno())
     """
     source = """

@@ -14,7 +14,7 @@ def test_each_test_that_the_threat_model_cites_exists():
         it.read_text() for area in ("security", "untrusted", "grading") for it in (TESTS / area).rglob("*.py")
     )
     assert len(cited) > 20
-    assert cited - set(re.findall(r"^(?:def )?(test_\w+)", source, re.MULTILINE)) == set()
+    assert cited - set(re.findall(r"^(?: *def )?(test_\w+)", source, re.MULTILINE)) == set()
 
 
 def test_the_commands_on_the_hosts_page_succeed(caller):

@@ -89,7 +89,7 @@ def test_exactly_the_named_services_open(caller, serve):
 def beside_db(caller):
     """Enter a network of the test's own, where a second address of the loopback stands for the host db."""
     assert ctypes.CDLL(None).unshare(linux.CLONE_NEWNET) == 0
-    for words in ("link set lo up", "addr add 10.99.0.7/32 dev lo"):
+    for words in ("link set lo up", "addr add 10.99.0.7/24 dev lo"):
         subprocess.run(["busybox", "ip", *words.split()], check=True)
     (caller.home / "hosts").write_text("10.99.0.7 db\n")
     mount(caller.home / "hosts", "/etc/hosts", flags=linux.MS_BIND)
@@ -97,9 +97,7 @@ def beside_db(caller):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 def test_a_test_and_a_fixture_that_name_another_host(caller):
-    (caller.home / "conftest.py").write_text(
-        "import socket\nserver = socket.create_server(('10.99.0.7', 5432))\n"
-    )
+    (caller.home / "conftest.py").write_text("import socket\nserver = socket.create_server(('', 5432))\n")
     (caller.home / "test_it.py").write_text(
         textwrap.dedent("""
         import socket, pytest
@@ -108,18 +106,19 @@ def test_a_test_and_a_fixture_that_name_another_host(caller):
             with socket.create_connection(("db", 5432)) as it: yield it
         def test_fixture(line): assert line.getpeername() == ("10.99.0.7", 5432)
         def test_address(): socket.create_connection(("10.99.0.7", 5432)).close()
-        def test_name(): socket.create_connection(("db", 5432)).close()
+        def test_further(): socket.create_connection(("10.99.0.8", 5432)).close()
         """)
     )
 
-    def run(flag):
-        return caller.run(command(flag), env=environment(), prepare=lambda: beside_db(caller)).stdout
+    def run(*flags):
+        return caller.run(command(*flags), env=environment(), prepare=lambda: beside_db(caller)).stdout
 
     output = run("--jail")
     assert "2 failed, 1 passed" in output, output
     assert "(--jail-connect=10.99.0.7:5432)" in output and 'connect=["HOST:PORT"]' in output
     assert "1 failed, 2 passed" in run("--jail-connect=10.99.0.7:5432")
-    assert "3 passed" in run("--jail-connect=db:5432") and "3 passed" in run("--jail-network=host")
+    assert "3 passed" in run("--jail-connect=db:5432,10.99.0.8:5432")
+    assert "3 passed" in run("--jail-network=host")
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")

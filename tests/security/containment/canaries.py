@@ -1,5 +1,6 @@
 """Everything that the cases act on. It is all made here, beside the inner run's project."""
 
+import atexit
 import contextlib
 import os
 import signal
@@ -109,7 +110,12 @@ class Host:
         self._stack.callback(self.shared_memory.unlink)
 
 
+# Made on import: a fixture that held all this would be live, and be set up in the jails.
+_STACK = contextlib.ExitStack()
+atexit.register(_STACK.close)
+_HOST = Host(_STACK)
+
+
 @pytest.fixture(scope="session")
 def host():
-    with contextlib.ExitStack() as stack:
-        yield Host(stack)
+    return _HOST
