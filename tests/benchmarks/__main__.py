@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -39,6 +40,8 @@ def main():
         parser.error(f"no such benchmark: {', '.join(unknown)}")
     if arguments.rootless:
         return as_ordinary_user([it for it in sys.argv[1:] if it != "--rootless"])
+    # Its hooks would put every other benchmark on the slower route.
+    os.environ["PYTEST_ADDOPTS"] = "-p no:django"
     for name in arguments.names or BENCHMARKS:
         with tempfile.TemporaryDirectory() as folder:
             for race in BENCHMARKS[name](Path(folder)):
