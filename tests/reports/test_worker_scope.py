@@ -1,6 +1,7 @@
 """``--jail-scope=worker``: whole xdist workers in jails."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -222,3 +223,73 @@ def test_no_option_imports_the_tests_outside(project, options, code, line):
     done.has(line)
     assert done.code == code
     assert not (project.path / "outside").exists()
+
+
+ASKS_FOR_ITS_OUTPUT = """
+def pytest_sessionfinish(session):
+    if hasattr(session.config, "workeroutput"):
+        session.config.workeroutput["mine"] = "ended"
+def pytest_testnodedown(node):
+    print("\\nthe worker", node.workeroutput["mine"] if hasattr(node, "workeroutput") else "crashed")
+"""
+
+
+@pytest.mark.parametrize(
+    ("test", "options", "told", "result"),
+    [
+        ("def test_a(): pass\ndef test_b(): os._exit(1)", [], "ended", "1 failed, 1 passed"),
+        ("def test_a(): os._exit(1)", ["-x"], "ended", "1 failed"),
+        ("def test_a(): os._exit(1)", ["-n2"], "ended", "1 failed"),
+        ("def test_a(pytestconfig): pytestconfig.add_cleanup(os.abort)", [], "crashed", "1 passed, 1 error"),
+        ("def test_a(): pass", ["--jail-memory=1m"], "crashed", "1 error"),
+    ],
+)
+def test_plugins_get_a_workers_whole_output_or_none(project, test, options, told, result):
+    project.write(conftest=ASKS_FOR_ITS_OUTPUT, test_it=f"import os\n{test}")
+    done = project.run(WORKER, *options, plugins=["pytest_metadata.plugin"])
+    done.has(f"the worker {told}", f"*= {result} in *")
+    assert "INTERNALERROR" not in done.output
+
+
+def test_a_kill_has_its_phase_though_a_plugin_holds_the_reports_back(project):
+    project.write(
+        test_it="""
+        import os, subprocess, sys, time, pytest
+        pytestmark = pytest.mark.flaky(reruns=1)
+        attempts = []
+        @pytest.fixture
+        def dies_early(): os._exit(1)
+        @pytest.fixture
+        def dies_late():
+            yield
+            os._exit(1)
+        @pytest.fixture
+        def dies_again():
+            attempts.append(print("set up"))
+            if len(attempts) == 2: os._exit(1)
+        @pytest.fixture
+        def lingers():
+            yield
+            time.sleep(0.3)
+        def test_setup(dies_early): pass
+        def test_call(): os._exit(1)
+        def test_teardown(dies_late): pass
+        def test_second_setup(dies_again): assert False
+        def test_second_call():
+            attempts.append(1)
+            assert len(attempts) == 2
+            os._exit(1)
+        def test_child(lingers): subprocess.run([sys.executable, "-c", "b'x' * (400 << 20)"])
+        def test_prints():
+            print("said once")
+            assert False
+        """
+    )
+    done = project.run(WORKER, "--jail-memory=200m", "-vv", "-rfE", plugins=["pytest_rerunfailures"])
+    phases = dict(re.findall(r"::test_(\w+) - .*, during (\w+)", done.output))
+    assert phases == {
+        **dict.fromkeys(["setup", "second_setup"], "setup"),
+        **dict.fromkeys(["call", "second_call", "child"], "call"),
+        "teardown": "teardown",
+    }
+    done.has("*- Captured stdout call -*", "said once", "*= 4 failed, 1 passed, 3 errors, 3 rerun in *")

@@ -47,6 +47,12 @@ class Subtest(NamedTuple):
     is_terminal_captured: bool
 
 
+class Unlogged(NamedTuple):
+    """The report of a phase that has ended, which a plugin holds back until it knows whether to try again."""
+
+    report: Data
+
+
 class Expects(NamedTuple):
     """The test's xfail mark, as far as it concerns kills."""
 

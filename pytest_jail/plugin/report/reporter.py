@@ -101,7 +101,7 @@ class Reporter:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        if said := getattr(node, "workeroutput", {}).get("jail"):
+        if said := getattr(node, "jail_said", None):
             self._workers[node.gateway.id] = said
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

@@ -130,12 +130,15 @@ class TestReceiver(Receiver):
         self.add(self._passing(when, duration=max(duration, 0), start=start, stop=stop))
 
     def on_report(self, message: messages.Report) -> None:
-        report = self.rebuild(message.report)
-        if type(report) is not pytest.TestReport or report.outcome in OTHER_OUTCOMES:
-            raise Garbled("a report of the wrong kind")
-        self.add(report)
+        self.add(report := self.rebuild_phase(message.report))
         if report.failed:
             judging.explain(report, self.notes.hints(message.report["longrepr"], report.duration))
+
+    def rebuild_phase(self, data: object) -> pytest.TestReport:
+        report = self.rebuild(data)
+        if type(report) is not pytest.TestReport or report.outcome in OTHER_OUTCOMES:
+            raise Garbled("a report of the wrong kind")
+        return report
 
     def rebuild(self, data: object) -> pytest.TestReport:
         return rebuild_report(

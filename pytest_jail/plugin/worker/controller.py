@@ -52,7 +52,7 @@ class JailedWorkers:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        said = getattr(node, "workeroutput", {}).get(KEY, {})
+        said = node.jail_said
         if said.get("ending"):
             self._ending.take(*said["ending"])
         ids = said.get("ids")

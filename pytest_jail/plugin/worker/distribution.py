@@ -1,6 +1,6 @@
 """xdist's controller: what it tells its workers, and how it learns that they jail tests."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
@@ -42,10 +42,22 @@ class Controller:
             "changed": changed_names() if node.gateway.spec.popen else [],
         }
 
-    @pytest.hookimpl(optionalhook=True, trylast=True)
-    def pytest_testnodedown(self, node: Any) -> None:
-        if message := getattr(node, "workeroutput", {}).get(KEY, {}).get("usage_error"):
+    @pytest.hookimpl(optionalhook=True, wrapper=True, tryfirst=True)
+    def pytest_testnodedown(self, node: Any) -> Generator[None, Any, Any]:
+        output = getattr(node, "workeroutput", {})
+        # What the worker passed to ``tell_controller``, for our other plugins.
+        said = node.jail_said = output.get(KEY, {})
+        # Plugins count on their own entries, unless the worker crashed. Then it has no output at all.
+        if is_cut_short := said.get("is_cut_short"):
+            del node.workeroutput
+        try:
+            result = yield
+        finally:
+            if is_cut_short:
+                node.workeroutput = output
+        if message := said.get("usage_error"):
             raise pytest.UsageError(message)
+        return result
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

@@ -47,6 +47,33 @@ class _Terminal(io.StringIO):
         return len(text)
 
 
+class _HeldReports:
+    """A plugin. pytest-rerunfailures logs no phase before the last, and a kill must still find its phase."""
+
+    def __init__(self, sender: Sender) -> None:
+        self._sender = sender
+        self._report: pytest.TestReport | None = None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
+        report = yield
+        self._report = report if type(report) is pytest.TestReport else None
+        return report
+
+    def pytest_runtest_logreport(self) -> None:
+        self._report = None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_call(self) -> Generator[None, Any, Any]:
+        if report := self._report:
+            self._report = None
+            self._sender.streams.flush()
+            self._sender.link.ask(messages.Unlogged(self._sender.serialize(report)))
+        return (yield)
+
+    pytest_runtest_teardown = pytest_runtest_call
+
+
 class JailedSession:
     """A plugin."""
 
@@ -165,6 +192,9 @@ class JailedSession:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items, link = session.items, self._link
         self._send_items(items)
+        protocols = self._config.hook.pytest_runtest_protocol.get_hookimpls()
+        if sum(not (it.wrapper or it.hookwrapper) for it in protocols) > 1:
+            self._config.pluginmanager.register(_HeldReports(self._sender))
         while orders := link.command():
             item = items[orders.position or 0]
             self._sender.begin(item)

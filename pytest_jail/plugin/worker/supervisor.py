@@ -60,6 +60,8 @@ class Supervisor:
         #: Why there can be no jail any more.
         self._obstacle: str | None = None
         self._stop = SessionEnded(0, None, {}, None)
+        #: Whether the last jail's session came to its end, where plugins fill in ``workeroutput``.
+        self._has_ended = False
         self._findings: dict[str, list[str]] = {"discarded": [], "leaked_processes": []}
 
     def run(self) -> int:
@@ -71,7 +73,7 @@ class Supervisor:
             with contextlib.suppress(_Stopped):
                 self._work()
         except KeyboardInterrupt:
-            self._host.busy = False
+            self._host.busy = self._has_ended = False
             self._stop = SessionEnded(pytest.ExitCode.INTERRUPTED.value, None, {}, None)
             if self._child:
                 self._child.interrupt()
@@ -84,6 +86,7 @@ class Supervisor:
         config.workeroutput.update(output, exitstatus=status)
         config.workeroutput.update(shouldstop=self._session.shouldstop, shouldfail=self._session.shouldfail)
         distribution.tell_controller(config, usage_error=usage_error, ending=ending, **self._findings)
+        distribution.tell_controller(config, is_cut_short=not self._has_ended)
         self._outbox.send("workerfinished", workeroutput=config.workeroutput)
         xdist.unconfigure(config)
         return status
@@ -98,6 +101,8 @@ class Supervisor:
         ids = [test.nodeid for test in tests]
         self._outbox.send("collectionfinish", topdir=str(self._config.rootpath), ids=ids, group_names=groups)
         self._xdist.run_tests(self._session, self._test)
+        if self._child is None:  # the last test was killed, and plugins still expect a session's end
+            self._open_jail(is_first=False)
         self._end_session()
 
     # Jails
@@ -121,6 +126,7 @@ class Supervisor:
 
     def _open_jail(self, is_first: bool) -> Collection | None:
         """Start sessions until one gets through its collection. None if none can."""
+        self._has_ended = False
         while self._obstacle is None:
             try:
                 self._child = child = Child(
@@ -180,11 +186,11 @@ class Supervisor:
             text = judging.describe(outcome, "the end of the session")
             self._report_collector(_WHOLE_WORKER, outcome, text, ending.unreported_output())
         elif ending.stop:
-            self._stop = ending.stop
+            self._stop, self._has_ended = ending.stop, True
 
     def _stop_at(self, stop: SessionEnded, place: str) -> None:
         """The session ended before it was told to, as ``pytest.exit`` makes it."""
-        self._stop = stop._replace(ending=None)
+        self._stop, self._has_ended = stop._replace(ending=None), True
         if not stop.usage_error:
             self._session.shouldstop = f"worker {self._name} ended its session during {place}"
         raise _Stopped

@@ -36,15 +36,27 @@ class WorkerTest(SessionReceiver, TestReceiver):
         self.has_started = False
         #: In order, with those of subtests and earlier attempts.
         self.reports: list[pytest.TestReport] = []
+        #: Those of the present attempt that are held back. They count only if it is killed.
+        self._unlogged: dict[str, pytest.TestReport] = {}
         self.stopping = messages.Stopping("", "")
 
     def on_started(self, message: messages.Started) -> None:
         self.identity["keywords"] = dict.fromkeys(message.keywords, 1)
+        self.phase = "setup"
         if not self.has_started:
             self.identity["location"], self.has_started = message.location, True
             self._on_start(message.location)
 
     def add(self, report: pytest.TestReport) -> None:
+        self._advance(report)
+        self.reports.append(report)
+        self._unlogged.clear()
+
+    def on_unlogged(self, message: messages.Unlogged) -> None:
+        self._advance(report := self.rebuild_phase(message.report))
+        self._unlogged[report.when] = report
+
+    def _advance(self, report: pytest.TestReport) -> None:
         if report.when == "setup":  # of the first attempt, or a later one
             self.phases, self.phase = {}, "setup"
             if self._at_import and report.skipped and {"skipif", "xfail"} & report.keywords.keys():
@@ -52,7 +64,6 @@ class WorkerTest(SessionReceiver, TestReceiver):
         elif self.phases:  # a plugin that tries again may log the phases as it likes
             self.phase = report.when
         super().add(report)
-        self.reports.append(report)
 
     def on_subtest(self, message: messages.Subtest) -> None:
         self.reports.append(report := self.rebuild(message.report))
@@ -62,6 +73,8 @@ class WorkerTest(SessionReceiver, TestReceiver):
     def judge(self, outcome: Outcome) -> str | None:
         if self.phase == "setup":  # any reports so far are those of an earlier attempt
             self.phases = {}
+        elif outcome.verdict.fatal:
+            self.reports += self._unlogged.values()
         return super().judge(outcome)
 
     def on_stopping(self, message: messages.Stopping) -> None:
