@@ -72,8 +72,11 @@ def add_user(job):
     os.makedirs(HOME, exist_ok=True)
     for directory in (HOME, job["cwd"]):
         os.chown(directory, UID, UID)
+
+
+def let_users_reach_python(job):
     # A virtual environment leads to its Python by a path that may hold symlinks, as pyenv's do.
-    for needed in (job["cwd"], sys.executable, f"{sys._home or ''}/python", os.path.realpath(sys.executable)):
+    for needed in (job["cwd"], sys.executable, f"{sys.base_prefix}/bin", os.path.realpath(sys.executable)):
         for directory in Path(needed).parents:
             if not (mode := directory.stat().st_mode) & 0o001:
                 directory.chmod(mode | 0o001)
@@ -165,6 +168,7 @@ def main(directory, stage="init"):
     job = json.loads(Path(directory, "job.json").read_text())
     if stage == "init":
         busybox(job, MOUNTS)
+        let_users_reach_python(job)
         if job["user"]:
             add_user(job)
         if job["systemd"]:

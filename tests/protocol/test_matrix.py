@@ -166,5 +166,5 @@ def test_every_verdict_has_the_same_phase_and_outcome(project, path, kind, slown
 @pytest.mark.parametrize("path", PATHS)
 def test_throttling_can_fail_the_call(project, path):
     cases = {"busy": ("", "", "busy()")}
-    found = verdicts_on(project, path, cases, "--jail-cpus=0.5", "--jail-on-throttle=fail")
+    found = verdicts_on(project, path, cases, "--jail-cpus=0.15", "--jail-on-throttle=fail")
     assert found == {"busy": ("failed", "throttled", "call")}

@@ -18,7 +18,7 @@ from support.callers import enter_private_mounts, mount
 from pytest_jail.errors import HostError
 from pytest_jail.native.linux import MS_BIND, MS_RDONLY, MS_REMOUNT
 from pytest_jail.sandbox import runtime
-from pytest_jail.sandbox.cgroups import systemd, v2  # noqa: F401 (the user may be unable to read them)
+from pytest_jail.sandbox.cgroups import systemd, v2  # noqa: F401 (imported once, not in each fork)
 from pytest_jail.sandbox.host import diagnosis  # noqa: F401 (imported once, not in each fork)
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import Settings
