@@ -42,6 +42,7 @@ def in_child(function, *arguments):
 
 def start_jail(uid, settings):
     """The cgroup that the jail's command ran in, or the error."""
+    os.setgroups([])
     os.setgid(uid)
     os.setuid(uid)
     ctypes.CDLL(None).prctl(4, 1)  # dumpable again, as after an exec
