@@ -40,7 +40,8 @@ class Console(ExitStack):
         self._jail = jail
         self._count = count
         self._master: int | None = None
-        self._theirs = self.enter_context(ExitStack())
+        self._theirs = ExitStack()
+        self.callback(self._theirs.close)  # enter_context imports inspect, which takes 8 ms
         #: By their numbers in the jail. Any other is the jail's /dev/null.
         self.fds: dict[int, int] = {}
         self.forwarder: Forwarder | None = None

@@ -89,7 +89,8 @@ class Plan:
             fallbacks.append(privileges.bounded("NPROC", DEFAULT_PIDS))
 
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as borrowed:
-            self.helper = undo.enter_context(Helper())
+            self.helper = Helper()
+            undo.callback(self.helper.close)  # enter_context imports inspect, which takes 8 ms
             fds = list(self._cgroup_fds)
 
             def id_map(node: Node) -> Register:

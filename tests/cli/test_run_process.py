@@ -223,4 +223,4 @@ def test_a_plain_run_imports_nothing_heavy(caller, busybox_root):
     imported = set(caller.run([sys.executable, "-c", probe], stdin=subprocess.DEVNULL).stdout.split())
     assert "pytest_jail.sandbox.open_jail" in imported
     heavy = "argparse cffi dataclasses json logging psutil pytest shutil socket subprocess tarfile tempfile"
-    assert imported.isdisjoint(heavy.split())
+    assert imported.isdisjoint([*heavy.split(), "inspect"])
