@@ -125,7 +125,7 @@ def test_a_rootdir_of_home_or_the_root_is_not_shown_whole(project):
     for name in (".private", "notes/diary"):
         (project / name).touch()
     for rootdir in (project, "/"):
-        arguments = [f"--rootdir={rootdir}", "-p", "no:cacheprovider", "test_it.py"]
+        arguments = [f"--rootdir={rootdir}", f"--confcutdir={project}", "-pno:cacheprovider", "test_it.py"]
         assert run(project, *arguments, "--jail", env={"HOME": str(project)}).exit_code == 0
     assert run(project, env={"HOME": str(project)}).exit_code == 1
 

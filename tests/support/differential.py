@@ -24,6 +24,7 @@ _VARYING = [
     (r"\[gw\d+\] linux.*\n?", ""),
     (r"popen-gw\d+/", ""),
     (r"(?m)^(=|-|_|!){3,} (.*) \1{3,}$", r"\1\1\1 \2"),
+    (r"(?m)^-{1,2} (generated xml file: .*) -{1,3}$", r"--- \1"),  # a long path leaves fewer dashes
     (r"(?m)^jail: .*\n", ""),
     (r"(?ms)^=== jail.*?(?=^=== |^--- |^!!! |^\d+ (passed|failed))", ""),
     (r"(?ms)^\S*= jail summary.*?^verdicts: [^\n]*\n", ""),
