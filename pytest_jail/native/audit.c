@@ -15,6 +15,8 @@ static struct {
 static int gathering;
 /* The list [prefixes, function] of call_on_audit_events, or NULL. */
 static PyObject *listener;
+/* The hook hears every interpreter of the process, but the objects above belong to this one alone. */
+static PyInterpreterState *owner;
 
 /* Only values whose hash runs no Python, and which keep nothing else alive. */
 static int is_simple(PyObject *value)
@@ -41,6 +43,8 @@ static int tell_listener(const char *name, PyObject *arguments)
 
 static int on_event(const char *name, PyObject *arguments, void *unused)
 {
+    if (PyInterpreterState_Get() != owner)
+        return 0;
     if (listener && tell_listener(name, arguments))
         return -1;
     for (int i = 0; i < gathering; i++) {
@@ -58,6 +62,7 @@ static int start_listening(void)
 {
     /* The stable ABI leaves this function out, but every CPython has it. */
     int (*add_hook)(void *, void *) = dlsym(RTLD_DEFAULT, "PySys_AddAuditHook");
+    owner = PyInterpreterState_Get();
     int result = gathering || listener ? 0 : add_hook ? add_hook(on_event, NULL) : -1;
     PyErr_Clear();
     return result;

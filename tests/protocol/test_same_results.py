@@ -190,3 +190,17 @@ def test_builtin_fixtures_and_processes_for_each_caller(case, caller):
     argv = differential.command("--jail", "-q", "test_builtin.py", "test_processes.py")
     done = caller.run(argv, cwd=project, env=differential.environment())
     assert done.returncode == 0, done.stdout
+
+
+def test_subinterpreters(project):
+    source = """
+        import pytest
+        from concurrent import interpreters
+
+        @pytest.mark.parametrize("n", range(6))
+        def test_it(n):
+            other = interpreters.create()
+            other.exec("import json, pathlib; open(json.__file__).close()")
+            other.close()
+    """
+    compare(write(project, test_it=source), modes=["--jail", "--jail-scope=module"])
