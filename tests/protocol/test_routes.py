@@ -133,3 +133,14 @@ def test_leaks_give_plain_pytests_exit_code(project, mode, source, strict, fails
     write(project, test_it=f"import pytest\n{source}")
     argv = differential.command(*["-W", "error"] * strict, *mode.split(), plugins=["xdist.plugin"])
     assert bool(subprocess.run(argv, cwd=project, env=differential.environment()).returncode) == fails
+
+
+def test_marked_tests_take_the_fastest_route_too(project):
+    source = """
+        import pytest
+
+        @pytest.mark.jail
+        @pytest.mark.parametrize("n", range(9))
+        def test_it(n): pass
+    """
+    assert "ROUTE 8 tests forked in the call hook" in run(write(project, test_it=source), "-v").whole_output

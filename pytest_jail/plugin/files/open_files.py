@@ -117,7 +117,7 @@ class SharedFiles:
             new = [
                 (fd, it)
                 for fd, it in _open_now().items()
-                if before.get(fd) != it and _may_share(fd, it in own)
+                if before.get(fd) != it and _may_share(fd, it in own) and not is_ours(fd)
             ]
             for fd, found in new:
                 if self._shared.get(fd) != found:
