@@ -16,7 +16,7 @@ import pytest
 # Every run of pytest loads this module, and most have no jail.
 lazy from pytest_jail.native.requests import is_ours
 lazy from pytest_jail.plugin.compat import pools
-lazy from pytest_jail.plugin.holdings.descriptors import Descriptor, Kind, classify, file_objects
+lazy from pytest_jail.plugin.holdings.descriptors import Descriptor, Kind, access_mode, classify, file_objects
 lazy from pytest_jail.plugin.holdings.stand_ins import describe
 lazy from pytest_jail.sandbox.processes.descriptors import Kept, examine
 
@@ -212,16 +212,10 @@ def _may_share(fd: int, same_inode_as_own: bool) -> bool:
     return not same_inode_as_own or os.readlink(f"/proc/self/fd/{fd}").startswith("anon_inode:")
 
 
-def _access(fd: int) -> int:
-    import fcntl
-
-    return fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
-
-
 def _is_read_only_file(fd: int) -> bool:
-    return stat.S_ISREG(os.fstat(fd).st_mode) and _access(fd) == os.O_RDONLY
+    return stat.S_ISREG(os.fstat(fd).st_mode) and access_mode(fd) == os.O_RDONLY
 
 
 def _is_buffered_for_writing(fd: int) -> bool:
     mode = os.fstat(fd).st_mode
-    return (stat.S_ISREG(mode) or stat.S_ISFIFO(mode)) and _access(fd) != os.O_RDONLY
+    return (stat.S_ISREG(mode) or stat.S_ISFIFO(mode)) and access_mode(fd) != os.O_RDONLY

@@ -116,7 +116,7 @@ def classify(fds: Collection[int]) -> dict[int, Descriptor]:
     return found
 
 
-def _access(fd: int) -> int:
+def access_mode(fd: int) -> int:
     return fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
 
 
@@ -124,7 +124,7 @@ class _Sorter:
     def __init__(self, statuses: dict[int, os.stat_result]) -> None:
         self._statuses = statuses
         self._helpers = pools.helper_descriptors()
-        written = [fd for fd, it in statuses.items() if stat.S_ISREG(it.st_mode) and _access(fd)]
+        written = [fd for fd, it in statuses.items() if stat.S_ISREG(it.st_mode) and access_mode(fd)]
         self._objects = file_objects(written)
         self._in_children: dict[tuple[int, int], set[int]] | None = None
 
@@ -152,7 +152,7 @@ class _Sorter:
             ends = [
                 it for it, other in self._statuses.items() if os.path.samestat(status, other) and it != fd
             ]
-            is_pair = len(ends) == 1 and _access(fd) != _access(ends[0]) and name.startswith("pipe:")
+            is_pair = len(ends) == 1 and access_mode(fd) != access_mode(ends[0]) and name.startswith("pipe:")
             if is_pair and not waiting_bytes(fd) and not self._numbers_in_children(fd):
                 return Descriptor(Kind.RENEWED, partner=ends[0])
             return Descriptor(Kind.STREAM, "a pipe")
@@ -198,7 +198,7 @@ class _Sorter:
         if is_plain and any(type(it) is io.TextIOWrapper for it in objects):
             kind = Kind.TEXT
         else:
-            kind = Kind.FILE if _access(fd) == os.O_RDWR else Kind.STREAM
+            kind = Kind.FILE if access_mode(fd) == os.O_RDWR else Kind.STREAM
         return Descriptor(kind, f"{os.path.basename(path)} open for writing", path)
 
 

@@ -79,9 +79,7 @@ class Finder:
         item, settings = placement.item, placement.settings
         jail = next((it for it in self._jails if self._suits(it, placement)), None)
         for other in self._jails:
-            is_in_the_way = any(
-                it.definition in other.held and other.held[it.definition].is_single for it in placement.inside
-            )
+            is_in_the_way = any(other.has_only_copy(it.definition) for it in placement.inside)
             if other is not jail and (is_in_the_way or self._is_for_module(other, placement)):
                 self._jails.end(other)
         jail = jail or self._new_jail(placement)

@@ -20,6 +20,8 @@ __tracebackhide__ = True
 
 #: A teardown may wait for something that only a test would have done.
 _LEAST_PATIENCE = 20.0
+#: What a fixture that fails or skips raises.
+FAILURES = (Exception, pytest.fail.Exception, pytest.skip.Exception)
 Key = tuple[object, object]
 
 
@@ -142,7 +144,7 @@ class Outside:
         up = self.up.get(definition)
         patience = max(_LEAST_PATIENCE, 5 * up.trace.seconds if up else 0)
         with warnings.catch_warnings(action="ignore"):
-            with contextlib.suppress(Exception, BaseExceptionGroup, _TooSlow, *_OUTCOMES), _at_most(patience):
+            with contextlib.suppress(*FAILURES, BaseExceptionGroup, _TooSlow), _at_most(patience):
                 fixtures.undo(definition, up.request if up else request)
             fixtures.forget_finished(item)
             if up and up.trace.holds and self._run.files.descriptors():
@@ -150,9 +152,6 @@ class Outside:
         if up and up.observer:
             up.observer.restore_files(was_trial=True)
             up.observer.close()
-
-
-_OUTCOMES = (pytest.fail.Exception, pytest.skip.Exception)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from pytest_jail.plugin.run.state import Run
 from pytest_jail.plugin.sharing.finder import Finder, Placement
 from pytest_jail.plugin.sharing.needs import Needs, dependencies, may_ask_for
 from pytest_jail.plugin.sharing.origin import Arrived, Origin
-from pytest_jail.plugin.sharing.outside import Key, Outside, key_for, key_of
+from pytest_jail.plugin.sharing.outside import FAILURES, Key, Outside, key_for, key_of
 from pytest_jail.plugin.sharing.reach import NOTHING, Reach, reach_of
 from pytest_jail.plugin.sharing.shared_jails import SharedJails
 from pytest_jail.plugin.sharing.transcript import Transcript
@@ -23,7 +23,6 @@ from pytest_jail.settings import Settings
 __tracebackhide__ = True
 
 _ABOVE_A_MODULE = frozenset(("session", "package"))
-_OUTCOMES = (Exception, pytest.fail.Exception, pytest.skip.Exception)
 
 
 class _IsLive(BaseException):
@@ -169,7 +168,7 @@ class Placer:
         if fixture.definition in self.outside.up:
             try:
                 self.outside.tear_down(item, fixture.definition)
-            except (*_OUTCOMES, BaseExceptionGroup) as error:
+            except (*FAILURES, BaseExceptionGroup) as error:
                 self.jails.failures.append(fixtures.describe_failure(item, error))
 
     def _try_outside(self, item: pytest.Item) -> None:
@@ -179,7 +178,7 @@ class Placer:
             return
         transcript, earlier, self._item = self._record(), set(self.outside.up), None
         self._is_trying = True
-        with contextlib.suppress(*_OUTCOMES):
+        with contextlib.suppress(*FAILURES):
             for fixture in self.needs.of(item):
                 fixtures.set_up(item, fixture)
                 if fixture == wanted:
@@ -203,7 +202,7 @@ class Placer:
                         fixtures.set_up_early(other, fixture)
             except _IsLive:
                 self._record().drop()
-            except _OUTCOMES:
+            except FAILURES:
                 pass  # the failure is cached, and raised again for the test that it belongs to
             if transcript:
                 transcript.keep()

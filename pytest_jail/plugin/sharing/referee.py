@@ -55,13 +55,7 @@ class Referee:
         can_retry = receiver.phase == "setup" and self._settings.scope != "module" and not fixture.depth
         if can_retry and placer.needs.imply(item, fixture.name):
             return False
-        for other in placer.jails:
-            if (
-                other is not jail
-                and fixture.definition in other.held
-                and other.held[fixture.definition].is_single
-            ):
-                placer.jails.end(other)
+        placer.jails.evict(fixture.definition, but=jail)
         if placer.outside.is_live(key_for(item, fixture)):
             placer.take_from_outside(item, fixture)
         if trace:

@@ -15,6 +15,7 @@ from pytest_jail.plugin.holdings.observer import Observer, Trace
 from pytest_jail.plugin.run.jailed_test import Inside
 from pytest_jail.plugin.run.state import Run
 from pytest_jail.plugin.sharing.origin import Arrived
+from pytest_jail.plugin.sharing.outside import FAILURES
 from pytest_jail.sandbox.host import within
 from pytest_jail.settings import Settings
 
@@ -80,7 +81,7 @@ class _SharedInside(Inside):
             with observer.watching(is_outside=False):
                 try:
                     value = call()
-                except (Exception, pytest.fail.Exception, pytest.skip.Exception) as raised:
+                except FAILURES as raised:
                     error = raised
         trace = observer.trace
         if self._set_ups != number:  # it asked for another wide fixture, which has answered for itself

@@ -55,6 +55,10 @@ class SharedJail:
             run.view.carried_files |= self.files.add(wider.files, wider.logs)
             self.reach = wider
 
+    def has_only_copy(self, definition: object) -> bool:
+        """Whether it holds this fixture, and a second copy would do harm."""
+        return definition in self.held and self.held[definition].is_single
+
     def stays_for(self, following: pytest.Item | None) -> bool:
         return following is not None and not self.lasts_for.isdisjoint(following.listchain())
 
@@ -107,10 +111,10 @@ class SharedJails:
     def add(self, jail: SharedJail) -> None:
         self._jails.append(jail)
 
-    def evict(self, definition: object) -> None:
+    def evict(self, definition: object, but: SharedJail | None = None) -> None:
         """End the jail that has this fixture, unless a second copy of it would do no harm."""
         for jail in self:
-            if definition in jail.held and jail.held[definition].is_single:
+            if jail is not but and jail.has_only_copy(definition):
                 self.end(jail)
 
     def end(self, jail: SharedJail) -> None:
