@@ -186,6 +186,8 @@ class Attempt:
         self._carrier = receiver.judge(outcome)
         self._carry_files_out(receiver, child, is_whole=not outcome.verdict.fatal)
         self._findings = {**self._route(child), **receiver.notes.findings()}
+        if self._shared:
+            self._shared.tests += 1
         if not outcome.verdict.fatal and not any(it.failed for it in receiver.phases.values()):
             self._run.timers.start()
         if self._run.config.hook.pytest_jail_finished.get_hookimpls():
@@ -200,12 +202,11 @@ class Attempt:
             return {
                 "route": "in its module's jail" if is_module else "in a fresh jail with its live fixtures"
             }
-        shared.tests += 1
         holds = self._placer.outside.traces[key_for(self.item, placement.live[0])].holds
         found = {
             "shared": placement.live[0].name,
             "holds": " and ".join(holds[:2]),
-            "is_first": shared.tests == 1,
+            "is_first": not shared.tests,
         }
         return {"route": "in a live fixture's jail", **found}
 
@@ -215,7 +216,7 @@ class Attempt:
                 shared.move_towards(self._nextitem)
             elif shared:
                 self._placer.killed.update(() if is_whole else shared.held)
-                self._placer.jails.retire(shared, is_whole=is_whole)
+                self._placer.jails.retire(shared, is_whole=is_whole, is_killed=not is_whole)
             if is_whole:
                 self._run.view.plugin_files.copy_out(child.jail, self.item)
                 record.check_update(self.item, child.jail)

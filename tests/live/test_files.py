@@ -105,10 +105,96 @@ def test_archives_are_whole(agree):
     assert contents(agree(ARCHIVES, read=contents).files) == (b"row 0;row 1;row 2;", ["f0", "f1", "f2"])
 
 
-def test_a_file_that_a_second_set_up_empties_is_named(run_suite):
-    done = run_suite(ARCHIVES)
+def names(archive):
+    return zipfile.ZipFile(io.BytesIO(archive)).namelist()
+
+
+@pytest.mark.parametrize("arguments", [[], ["--jail", "--jail-scope=test"]])
+def test_a_file_that_a_second_set_up_empties_is_kept_and_is_an_error(run_suite, arguments):
+    done = run_suite(ARCHIVES, *arguments)
+    assert done.status == 1 and "Fix: use --jail --jail-scope=auto " in done.output
     assert contents(done.files) == (b"row 0;row 1;row 2;", ["f2"])
-    assert "a.zip will lack what earlier tests wrote" in done.output
+    assert [names(done.files[it]) for it in ("a.zip.part1", "a.zip.part2")] == [["f0"], ["f1"]]
+    for fixed in (
+        run_suite(ARCHIVES, *arguments, "--jail", "--jail-scope=auto"),
+        run_suite(ARCHIVES.replace('"w"', '"a"'), *arguments),
+    ):
+        assert fixed.status == 0 and contents(fixed.files) == (b"row 0;row 1;row 2;", ["f0", "f1", "f2"])
+
+
+def test_a_file_that_the_teardown_removes_may_be_emptied(agree):
+    source = ARCHIVES.replace("yield log, archive\n", "yield log, archive\n        os.remove('a.zip')\n")
+    done = agree(f"    import os{source}", modes=["-v", "--jail --jail-scope=test"], read=sorted)
+    assert done.status == 0
+
+
+KILLED = """
+    @pytest.mark.xfail(raises=pytest_jail.Crashed)
+    def test_killed({}): {}; os.abort()
+"""
+
+
+def test_rows_that_an_expected_kill_takes_from_an_archive_are_an_error(run_suite, caller):
+    source = f"    import os, pytest_jail{ARCHIVES}{KILLED.format('out', 'pass')}"
+    done = run_suite(source, "--jail")
+    assert done.status == 1 and "a.zip lacks what earlier tests wrote" in done.output
+    source = source.replace('scope="session"', "").replace('"w"', '"a"')
+    fixed = run_suite(source, "--jail", f"--jail-mounts={caller.home}/project:rw", "-k", "row")
+    assert fixed.status == 0 and contents(fixed.files) == (b"row 0;row 1;row 2;", ["f0", "f1", "f2"])
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+def test_what_was_committed_before_a_kill_stays(run_suite, journal, caller):
+    source = f"""    import pytest_jail{CONNECTED}
+    def test_before(db):
+        db.execute("pragma journal_mode={journal}")
+        with db: db.execute("insert into t values ('before')")
+    {KILLED.format("db", "db.execute('update t set v = v || v')")}
+    def test_after(db):
+        with db: db.execute("insert into t values ('after')")
+    """
+    done = run_suite({"test_it.py": source, "data.db": database(30_000)}, "--jail")
+    assert done.status == 0, done.output
+    with closing(sqlite3.connect(caller.home / "project/data.db")) as db:
+        found = db.execute("select v, count(*) from t group by v").fetchall()
+    assert found == [("after", 1), ("before", 1), ("x" * 100, 30_000)]
+
+
+def test_two_workers_that_change_one_database_lose_nothing(run_suite):
+    source = f"""    import time{CONNECTED}
+    @pytest.mark.parametrize("i", range(2))
+    def test_it(db, i):
+        with db: db.execute("insert into t values (?)", [str(i)])
+        time.sleep(2 + i)
+    """
+    files = {"test_it.py": source, "data.db": database(0)}
+    done = run_suite(files, "--jail", "-n2")
+    assert done.status == 1 and "Fix: use -n0" in done.output
+    parts = [rows({"data.db": done.files[it]})[1] for it in ("data.db", "data.db.part1")]
+    assert sorted(parts) == [[("0", 1)], [("1", 1)]]
+    fixed = run_suite(files, "--jail", "-n2", "-n0")
+    assert fixed.status == 0 and rows(fixed.files)[1] == [("0", 1), ("1", 1)]
+
+
+def test_a_trial_does_not_undo_what_another_worker_commits_meanwhile(run_suite):
+    source = """
+    import sqlite3, time, pytest
+
+    @pytest.fixture(scope="session")
+    def db(worker_id):
+        it = sqlite3.connect("data.db")
+        time.sleep(2.5 if worker_id == "gw0" else 1)
+        yield it
+        it.close()
+
+    @pytest.mark.jail
+    def test_reads(db): db.execute("select * from t")
+    def test_writes(db):
+        with db: db.execute("insert into t values ('kept')")
+        time.sleep(3)
+    """
+    done = run_suite({"test_it.py": source, "data.db": database(0)}, "-n2")
+    assert done.status == 0 and rows(done.files)[1] == [("kept", 1)]
 
 
 def test_a_writer_with_state_of_its_own(agree):

@@ -90,6 +90,20 @@ def test_two_fixtures_that_one_test_needs_share_from_the_start(agree):
     assert jails(agree(source, read=without_log)) == [0, 0, 0]
 
 
+@pytest.mark.guest
+def test_a_kill_ends_a_shared_jail_and_the_next_test_gets_another(run_suite):
+    source = f"""{SERVER}
+    def test_a(server): server.get()
+    @pytest.mark.jail(memory="100m")
+    def test_b(server): assert server.seen; b"x" * (200 << 20)
+    def test_c(server): assert server.seen == [] and server.get() == 200
+    """
+    done = run_suite(source, "--jail", "--jail-report=report.json")
+    tests = json.loads(done.files["report.json"])["tests"]
+    assert [(it["verdict"], it["shared"]) for it in tests] == [(it, "server") for it in ("ok", "oom", "ok")]
+    assert done.words() == ["PASSED", "FAILED", "PASSED"]
+
+
 def test_each_test_has_its_own_limits_usage_and_verdict(run_suite):
     source = f"""{SERVER}
     @pytest.fixture(scope="session")

@@ -152,6 +152,8 @@ def verdicts_on(project, path, cases, *limits):
 @pytest.mark.parametrize("kind", ["time", "space"])
 def test_every_verdict_has_the_same_phase_and_outcome(project, path, kind, slowness):
     """The two kinds run apart, since a slow machine could run out of time before it does of memory."""
+    if slowness > 1 and path == "worker":  # there the limits also apply to starting and collecting
+        slowness *= 3
     limits = {
         "time": {"timeout": 2.5 * slowness, "cpu-time": 0.8 * slowness},
         "space": {"memory": "200m", "output": "100k", "pids": 24, "disk": "16m"},

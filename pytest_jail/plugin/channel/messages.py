@@ -137,6 +137,7 @@ class FixtureEnded(NamedTuple):
     is_single: bool
     ran_programs: bool
     holds_files: bool
+    empties_files: bool
 
 
 class FixtureFinishes(NamedTuple):

@@ -2,14 +2,11 @@
 
 import _socket
 import contextlib
-import filecmp
 import gc
 import os
 import re
-import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -20,10 +17,10 @@ lazy import psutil
 
 from pytest_jail.plugin.compat import pools
 from pytest_jail.plugin.holdings import threads
+from pytest_jail.plugin.holdings.backups import Backups, has_tables
 from pytest_jail.plugin.holdings.descriptors import Descriptor, Kind, peer_of, service_at
 from pytest_jail.remote.listening import listening
 from pytest_jail.sandbox.host import within
-from pytest_jail.sandbox.runtime import scratch_directory
 from pytest_jail.values import Service
 lazy from pytest_jail.sandbox.network.forwarder import tcp_table
 
@@ -41,7 +38,6 @@ _ENGINE = re.compile(r"(docker|podman|containerd|crio|buildkit|lxd|incus)[\w./-]
 _ENGINE_CLIENT = re.compile(r"(^|[/'\" ])(docker|docker-compose|podman|nerdctl)['\" ]")
 #: The ports that well-known clients use when their command line names none.
 _USUAL_PORTS = {r"psql|createdb|dropdb|pg_\w+": 5432, r"redis-(cli|server)": 6379, r"mysql\w*|mariadb": 3306}
-_LARGEST_BACKUP, _LARGEST_BACKUP_OF_A_LOG = 1 << 30, 16 << 20
 _STATELESS_WRITERS = ("_io", "_csv", "csv", "pathlib")
 _SLOW_SECONDS = 0.5
 _clock = time.CLOCK_MONOTONIC
@@ -61,8 +57,11 @@ class Trace:
     #: The files that it keeps open for writing, and those that it appends to.
     files: set[str] = field(default_factory=set)
     logs: set[str] = field(default_factory=set)
-    #: Of the files that it keeps open, those that each set-up empties.
+    #: Of the files that it keeps open: those that each set-up empties, those that it opens with SQLite,
+    #: and those that its teardown leaves for the user.
     emptied: set[str] = field(default_factory=set)
+    databases: set[str] = field(default_factory=set)
+    lasting: set[str] = field(default_factory=set)
     ran_programs: bool = False
     uses_engine: bool = False
     #: It has effects outside pytest's memory, or takes long. So there must be one copy of it, and not two.
@@ -129,13 +128,11 @@ class Observer:
         self._opened, self._sort, self._is_temporary = opened, sort, is_temporary
         self._contacted: set[Service] = set()
         self._names: set[str] = set()
+        self._written: set[str] = set()
         self._commands: list[str] = []
         self._earlier_children: set[Any] = set()
         self._earlier_sockets: set[object] = set()
-        #: For each file that it wrote and folder that it made, a copy from before, or None if it is new.
-        self._backups: dict[str, str | None] = {}
-        #: Names that ``tempfile`` chose. They cannot clash, and a library may have kept one for later.
-        self._made_up: list[str] = []
+        self.backups = Backups(is_temporary)
         self._keeps_backups = self._is_busy = self._changed_connection = False
 
     @contextlib.contextmanager
@@ -173,18 +170,22 @@ class Observer:
 
     def _note(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and arguments[2] & os.O_ACCMODE and not isinstance(arguments[0], int):
-            self._before_writing(os.fsdecode(arguments[0]), appends=bool(arguments[2] & os.O_APPEND))
-            if arguments[2] & os.O_TRUNC and not self._is_temporary(path := os.path.realpath(arguments[0])):
-                self.trace.emptied.add(os.fsdecode(path))
+            path = os.path.realpath(os.fsdecode(arguments[0]))
+            # zipfile appends by trying "r+b" first, and "w+b" only if there is no such file.
+            if arguments[2] & os.O_TRUNC and path not in self._written and not self._is_temporary(path):
+                self.trace.emptied.add(path)
+            self._written.add(path)
+            self._before_writing(path, appends=bool(arguments[2] & os.O_APPEND))
         elif event.startswith("tempfile."):
-            self._made_up.append(os.path.realpath(os.fsdecode(arguments[0])))
+            self.backups.made_up.append(os.path.realpath(os.fsdecode(arguments[0])))
         elif event == "os.mkdir" and arguments[2] == -1:
             if not os.path.lexists(path := os.path.realpath(os.fsdecode(arguments[0]))):
-                self._backups[path] = None
+                self.backups.add(path, appends=False)
         elif event == "sqlite3.connect":
             path = os.fsdecode(arguments[0]).removeprefix("file:").partition("?")[0]
             if path not in ("", ":memory:"):
                 self._before_writing(path, appends=False)
+                self.trace.databases.add(os.path.realpath(path))
         elif event == "socket.connect" and (service := service_at(arguments[1])):
             self._contacted.add(service)
             self._names.add(service.host if service.port else "")
@@ -206,14 +207,8 @@ class Observer:
         if not self._is_temporary(path):
             self.trace.is_single = True
             self.trace.logs.update([path] * appends)
-        if self._keeps_backups and path not in self._backups:
-            largest = _LARGEST_BACKUP_OF_A_LOG if appends else _LARGEST_BACKUP
-            if not os.path.exists(path):
-                self._backups[path] = None
-            elif os.path.isfile(path) and os.path.getsize(path) <= largest:
-                fd, backup = tempfile.mkstemp(dir=scratch_directory())
-                os.close(fd)
-                self._backups[path] = shutil.copyfile(path, backup)
+        if self._keeps_backups:
+            self.backups.add(path, appends=appends)
 
     @contextlib.contextmanager
     def _hearing_variables(self) -> Iterator[None]:
@@ -344,23 +339,10 @@ class Observer:
             elif row.peer_port in named or row.port in named:
                 self._contacted.add(Service("", row.peer_port if row.peer_port in named else row.port))
 
-    def restore_files(self, *, was_trial: bool) -> None:
+    def after_teardown(self, *, was_trial: bool) -> None:
         """Before another set-up: put back the temporary files, and after a trial those that it held."""
-        for path, backup in reversed(self._backups.items()):
-            with contextlib.suppress(OSError):
-                if not (self._is_temporary(path) or (was_trial and path in self.trace.files)):
-                    continue
-                if any(within(path, it) for it in self._made_up):
-                    continue
-                if backup:
-                    if not (os.path.exists(path) and filecmp.cmp(backup, path, shallow=False)):
-                        shutil.copyfile(backup, path)
-                elif os.path.isdir(path):
-                    shutil.rmtree(path)
-                else:
-                    os.unlink(path)
-
-    def close(self) -> None:
-        for backup in filter(None, self._backups.values()):
-            os.unlink(backup)
-        self._backups.clear()
+        trace = self.trace
+        left = (it for it in trace.files if os.path.isfile(it) and not self._is_temporary(it))
+        trace.lasting = {it for it in left if it not in trace.databases or has_tables(it)}
+        self.backups.restore(trace.files if was_trial else ())
+        self.backups.close()

@@ -57,7 +57,6 @@ class Outside:
         self.traces: dict[Key, Trace] = {}
         #: Live, but unable to run in a jail, like one that starts a container.
         self.pinned: set[Key] = set()
-        self._in_use_until: dict[Key, object] = {}
         #: Whether any fixture so far was live or reached anything. Until then there is little to do.
         self.is_eventful = False
 
@@ -87,7 +86,7 @@ class Outside:
                     with observer.watching(is_outside=True, may_drop_pools=may_drop):
                         value = observer.value = call()
                 except BaseException:
-                    observer.close()
+                    observer.backups.close()
                     raise
         if observer:
             observer.value = None
@@ -98,22 +97,10 @@ class Outside:
         run.readers.add_fixture(definition, request, fixtures.finalizers(definition)[earlier:])
         return value
 
-    def note_use(self, key: Key, name: str, node: object) -> None:
-        """A copy of the fixture is set up for tests to use, until that node ends."""
-        trace = self.traces.get(key)
-        if trace and trace.emptied and self._in_use_until.get(key) is node:
-            text = (
-                f"the fixture {name} is set up again, so {', '.join(sorted(trace.emptied))} will lack what "
-                'earlier tests wrote. That happens after a kill, under scope="test", and if only some of '
-                "its tests are jailed."
-            )
-            warnings.warn(pytest.PytestWarning(text), stacklevel=1)
-        self._in_use_until[key] = node
-
     def forget_backups(self) -> None:
         for definition, it in self.up.items():
             if it.observer and definition not in self._run.live_outside:
-                it.observer.close()
+                it.observer.backups.close()
 
     def on_finished(self, definition: object) -> None:
         self._run.live_outside.discard(definition)
@@ -135,8 +122,7 @@ class Outside:
             definition.finish(up.request)
         finally:
             if up.observer:
-                up.observer.restore_files(was_trial=False)
-                up.observer.close()
+                up.observer.after_teardown(was_trial=False)
             fixtures.forget_finished(item)
 
     def end_trial(self, item: pytest.Item, definition: Any, request: Any = None) -> None:
@@ -150,8 +136,7 @@ class Outside:
             if up and up.trace.holds and self._run.files.descriptors():
                 gc.collect()  # which closes what a fixture with no teardown has left in a cycle
         if up and up.observer:
-            up.observer.restore_files(was_trial=True)
-            up.observer.close()
+            up.observer.after_teardown(was_trial=True)
 
 
 @contextlib.contextmanager

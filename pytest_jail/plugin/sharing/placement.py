@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pytest
@@ -12,6 +12,7 @@ from pytest_jail.internals.fixtures import Fixture
 from pytest_jail.plugin.config.selection import settings_for
 from pytest_jail.plugin.run.state import Run
 from pytest_jail.plugin.sharing.finder import Finder, Placement
+from pytest_jail.plugin.sharing.held_files import keep_earlier_parts
 from pytest_jail.plugin.sharing.needs import Needs, dependencies, may_ask_for
 from pytest_jail.plugin.sharing.origin import Arrived, Origin
 from pytest_jail.plugin.sharing.outside import FAILURES, Key, Outside, key_for, key_of
@@ -40,6 +41,8 @@ class Placer:
         #: A fixture that failed in a jail before anybody knew what it needs. It is next tried outside.
         self.to_try: Fixture | None = None
         self.tried: set[Key] = set()
+        #: For each fixture that tests have used, the node with which it ends.
+        self.in_use_until: dict[Key, object] = {}
         #: The fixtures whose jails were killed, and the test after the present one.
         self.killed: set[object] = set()
         self.following: pytest.Item | None = None
@@ -56,18 +59,27 @@ class Placer:
         try:
             if not (item and outside.is_live(key)):
                 self.jails.evict(definition)
+                earlier = outside.traces.get(key)
                 value = outside.set_up(definition, request, call, for_a_jail=item is not None)
                 if not (item and outside.is_live(key)):
+                    if not self._is_trying and (observer := outside.up[definition].observer):
+                        emptied = observer.trace.emptied & earlier.lasting if earlier else ()
+                        parts = {it: observer.backups.copy_of(it) for it in emptied}
+                        self.note_use(key, definition.argname, request.node, parts)
                     if item is None and not self._is_trying:
                         outside.forget_backups()
-                    if not self._is_trying:
-                        outside.note_use(key, definition.argname, request.node)
                     return value
             raise _IsLive(definition.argname, key)
         except _IsLive:
             assert item
             outside.end_trial(item, definition, request)
             raise
+
+    def note_use(self, key: Key, name: str, node: object, emptied: Mapping[str, str | None]) -> None:
+        """A copy of the fixture serves until that node ends. ``emptied``: where its files' old content is."""
+        if self.in_use_until.get(key) is node and key[0] not in self.killed:
+            self.jails.failures += keep_earlier_parts(name, emptied)
+        self.in_use_until[key] = node
 
     def is_simple(self, item: pytest.Item, settings: Settings) -> Reach | None:
         """What the test's fresh jail must reach, if all its wide fixtures are ready and none is live."""

@@ -16,6 +16,10 @@ class Reach(NamedTuple):
     #: Those that a live fixture keeps open, and those that it appends to. Both are carried out afterwards.
     files: frozenset[str] = frozenset()
     logs: frozenset[str] = frozenset()
+    #: Some of the first kind, as ``Trace`` explains them.
+    emptied: frozenset[str] = frozenset()
+    databases: frozenset[str] = frozenset()
+    lasting: frozenset[str] = frozenset()
 
     def __or__(self, other: Reach) -> Reach:
         return Reach._make(ours | theirs for ours, theirs in zip(self, other, strict=True))
@@ -41,7 +45,7 @@ NOTHING = Reach()
 
 def reach_of(outside: Iterable[Trace], inside: Iterable[Trace], settings: Settings) -> Reach:
     """For fixtures that stay outside, and for those that the jail will set up again."""
-    services, variables, files, logs = set[Service](), set[str](), set[str](), set[str]()
+    services, variables, inside = set[Service](), set[str](), list(inside)
     for trace in outside:
         if trace.silent_processes:
             trace.find_servers()
@@ -52,9 +56,8 @@ def reach_of(outside: Iterable[Trace], inside: Iterable[Trace], settings: Settin
         own = {it.port or it.host for it in trace.serves}
         services |= {it for it in trace.services if (it.port or it.host) not in own or (it.host and it.port)}
         variables |= trace.variables | trace.client_variables
-        files |= trace.files
-        logs |= trace.logs
     if settings.connect == ():
         services.clear()
     services = {it for it in services if str(it.port or it.host) not in (settings.withhold or ())}
-    return Reach(*map(frozenset, (services, variables, files, logs)))  # type: ignore[arg-type]
+    paths = (frozenset[str]().union(*(getattr(it, kind) for it in inside)) for kind in Reach._fields[2:])
+    return Reach(frozenset(services), frozenset(variables), *paths)

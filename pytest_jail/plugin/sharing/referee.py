@@ -90,7 +90,8 @@ class Referee:
         if trace is None and self._is_expected(fixture) and self._settings.scope != "module":
             trace = Trace(holds=message.holds[:3], is_single=message.is_single, is_hearsay=True)
             placer.outside.note(key, trace)
-        placer.outside.note_use(key, fixture.name, node)
+        emptied = trace.emptied & trace.lasting if trace and message.empties_files else ()
+        placer.note_use(key, fixture.name, node, {it: it for it in emptied})  # the host's are as they were
         is_live = placer.outside.is_live(key)
         jail.held[fixture.definition] = Held(node, is_live, is_live or message.is_single)
         if is_live and self._settings.scope in (None, "auto"):

@@ -94,6 +94,7 @@ class _SharedInside(Inside):
                 trace.is_single,
                 trace.ran_programs,
                 not all(map(self._is_temporary, trace.files | trace.logs)),
+                bool(trace.emptied),
             )
             depth = fixtures.depth_of(self._item, definition)
             self._ask_to_go_on(messages.FixtureEnded(definition.argname, depth, failure, *facts))

@@ -12,7 +12,7 @@ from pytest_jail.plugin.channel import messages
 from pytest_jail.plugin.run.child import Child
 from pytest_jail.plugin.run.item_receiver import ItemReceiver
 from pytest_jail.plugin.run.state import Run
-from pytest_jail.plugin.sharing.held_files import HeldFiles
+from pytest_jail.plugin.sharing.held_files import HeldFiles, lost_in_a_kill
 from pytest_jail.plugin.sharing.origin import Inheritance
 from pytest_jail.plugin.sharing.reach import NOTHING, Reach
 from pytest_jail.settings import Settings
@@ -46,6 +46,7 @@ class SharedJail:
         self.collectors: list[Any] = []
         #: It lasts as long as one of these collectors does.
         self.lasts_for: set[object] = set()
+        #: How many tests it has run to their end.
         self.tests, self.is_evicted = 0, False
         self.allowance = LEAST_ALLOWANCE
 
@@ -132,7 +133,7 @@ class SharedJails:
                 self._leave(jail, following)
 
     def _leave(self, jail: SharedJail, following: pytest.Item | None) -> None:
-        child, is_whole = jail.child, False
+        child, is_whole, is_killed = jail.child, False, False
         stays = following is not None
         receiver = _Leaving(self._run, child, jail.item)
         try:
@@ -142,7 +143,7 @@ class SharedJails:
             outcome = receiver.finish(last=not stays)
             self._output += child.streams.unreported(receiver.logged)
             child.streams.end_test()
-            is_whole = not outcome.verdict.fatal
+            is_whole, is_killed = not outcome.verdict.fatal, outcome.verdict.fatal
             if not is_whole:
                 names = ", ".join(it.argname for it in jail.held)
                 self.failures.append(f"{outcome.message}, in the jail of the wide fixtures {names}")
@@ -152,19 +153,26 @@ class SharedJails:
         finally:
             if not (stays and is_whole):
                 try:
-                    self.retire(jail, is_whole=is_whole)
+                    self.retire(jail, is_whole=is_whole, is_killed=is_killed)
                 except JailError as error:
                     self.failures.append(str(error))
                 finally:
                     child.close()
 
-    def retire(self, jail: SharedJail, *, is_whole: bool) -> None:
+    def retire(self, jail: SharedJail, *, is_whole: bool, is_killed: bool = False) -> None:
         """The jail gets no more work. ``is_whole``: it has torn its fixtures down. Raises JailError."""
-        if jail in self._jails:
-            self._jails.remove(jail)
+        if jail not in self._jails:
+            return
+        self._jails.remove(jail)
+        reach, wanted = jail.reach, set[str]()
+        if is_whole:
             # A fixture that is going to be set up again expects its temporary files to be new.
-            is_final, is_temporary = jail.lasts_for and not jail.is_evicted, self._run.view.is_temporary
-            jail.files.carry_out(jail.child.jail, lambda it: is_whole and (is_final or not is_temporary(it)))
+            is_final = jail.lasts_for and not jail.is_evicted
+            wanted = {it for it in reach.files if is_final or not self._run.view.is_temporary(it)}
+        elif is_killed and jail.tests:
+            wanted = set(reach.lasting & reach.databases)  # SQLite recovers what was committed
+            self.failures += lost_in_a_kill(reach.lasting - wanted)
+        self.failures += jail.files.carry_out(jail.child.jail, wanted, reach)
 
     def close(self) -> None:
         """The run was interrupted, or there would be none left."""
