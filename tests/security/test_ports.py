@@ -296,3 +296,15 @@ def test_asks_for_a_fixture_that_it_does_not_name(hostile): pass
     assert "1 passed, 2 errors" in output and "the session fixture container holds outside" in output
     assert run(f"--jail-withhold={port[1]}")[0] == ["0"] * 4
     assert run(f"--jail-connect={other[1]}", f"--jail-connect={unix}")[0] == ["1", "1", "1", "0"]
+
+
+def test_both_ways_of_listing_listeners_agree():
+    from pytest_jail.sandbox.network import forwarder
+
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as it,
+    ):
+        ours = {server.getsockname(), it.getsockname()}
+        from_proc = {(row.host, row.port) for row in forwarder.tcp_table() if row.listens}
+        assert ours & forwarder.listeners() == ours & from_proc == {server.getsockname()}

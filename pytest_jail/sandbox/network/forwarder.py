@@ -4,6 +4,7 @@ It runs as a script, with the standard library alone. Its orders come on descrip
 never from a jail. It is no thread of the owner's, since that would make the owner unsafe to fork.
 """
 
+import _socket
 import contextlib
 import errno
 import os
@@ -13,6 +14,7 @@ import socket
 import struct
 import sys
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 #: What to do, the number of a group of listeners, and the target's port and address.
@@ -24,6 +26,8 @@ MOST_CONNECTIONS = 512
 _CHUNK, _KERNEL_BUFFER = 64 << 10, 128 << 10
 _DRAIN_SECONDS, _TICK_SECONDS, _AWAKE_SECONDS = 5.0, 0.05, 0.0002
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+#: From sock_diag(7): the protocol, the request, its flags and the state that it asks for.
+_SOCK_DIAG, _BY_FAMILY, _DUMP, _LISTENING = 4, 20, 0x301, 1 << 10
 
 
 class Row(NamedTuple):
@@ -48,7 +52,29 @@ def tcp_table() -> list[Row]:
 
 
 def listeners() -> set[tuple[str, int]]:
-    return {(it.host, it.port) for it in tcp_table() if it.listens}
+    """Ask sock_diag: reading /proc walks the table of all connections, which takes milliseconds."""
+    try:
+        return {*_ask_for_listeners(socket.AF_INET), *_ask_for_listeners(socket.AF_INET6)}
+    except OSError:
+        return {(it.host, it.port) for it in tcp_table() if it.listens}
+
+
+def _ask_for_listeners(family: int) -> Iterator[tuple[str, int]]:
+    header = struct.pack("IHH8x", 72, _BY_FAMILY, _DUMP)
+    with contextlib.closing(_socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _SOCK_DIAG)) as kernel:
+        kernel.send(header + struct.pack("BB2xI48x", family, socket.IPPROTO_TCP, _LISTENING))
+        while True:
+            answers, at = kernel.recv(_CHUNK), 0
+            while at < len(answers):
+                size, kind, status = struct.unpack_from("IH10xi", answers, at)
+                if kind != _BY_FAMILY:  # the end, or an error
+                    if status < 0:
+                        raise OSError(-status, os.strerror(-status))
+                    return
+                port, address = struct.unpack_from("!H2x16s", answers, at + 20)
+                host = socket.inet_ntop(family, address[:4] if family == socket.AF_INET else address)
+                yield host.removeprefix("::ffff:"), port
+                at += size
 
 
 def is_served(target: tuple[str, int], listening: set[tuple[str, int]]) -> bool:

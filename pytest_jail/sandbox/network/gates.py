@@ -16,7 +16,6 @@ import struct
 import sys
 from collections.abc import Callable, Iterable
 
-from pytest_jail.deadline import monotonic
 from pytest_jail.errors import JailError
 from pytest_jail.native import portable, requests
 from pytest_jail.sandbox.host.failures import failure
@@ -26,8 +25,6 @@ from pytest_jail.values import Published, Service
 
 _SIOCSIFADDR, _SIOCSIFNETMASK, _IP_FREEBIND = 0x8916, 0x891C, 15
 _LOOPBACK_INDEX = 1
-#: Reading the host's listeners takes milliseconds, so one that was seen is believed for this long.
-_TRUSTED_SECONDS = 1.0
 _numbers = itertools.count()
 
 
@@ -51,8 +48,6 @@ class Forwarder:
     def __init__(self, joins: tuple[int, int] | None = None) -> None:
         self._socket, theirs = requests.socket_pair()
         self._lock = _thread.RLock()
-        self._listening: set[tuple[str, int]] = set()
-        self._seen_at = 0.0
         actions = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), (os.POSIX_SPAWN_DUP2, 2, 1)]
         actions += [(os.POSIX_SPAWN_DUP2, joins[0], 3)] if joins else []
         argv = [sys.executable, "-I", "-S", forwarder.__file__, *([str(joins[1])] if joins else [])]
@@ -60,13 +55,6 @@ class Forwarder:
             self._pid = portable.spawn_apart(
                 sys.executable, argv, loader_environment(), file_actions=actions, setsigmask=()
             )
-
-    def is_served(self, target: tuple[str, int]) -> bool:
-        """Whether something on the host listens at that address."""
-        is_known = any(port == target[1] for _, port in self._listening)
-        if not is_known or monotonic() > self._seen_at + _TRUSTED_SECONDS:
-            self._listening, self._seen_at = forwarder.listeners(), monotonic()
-        return forwarder.is_served(target, self._listening)
 
     def await_start(self) -> None:
         if not self._ask(forwarder.ORDER.pack(forwarder.CUT, next(_numbers), 0, b""), None):
@@ -121,7 +109,7 @@ class Gates:
             if not is_loopback(target[0]) and all(address != target[0] for address, _ in self._targets):
                 _add_address(listener, target[0], len(self._targets))
             # A service that is down must refuse the jail as it would the host.
-            is_open = not is_loopback(target[0]) or outward.is_served(target)
+            is_open = not is_loopback(target[0]) or forwarder.is_served(target, forwarder.listeners())
             self._hand_over(outward, listener, target, target, is_open)
         self._targets.add(target)
 
