@@ -1,7 +1,6 @@
 """Build the native part, on Linux only: elsewhere the plugin installs and stays out of the way."""
 
-import os
-import shlex
+import runpy
 import sys
 import sysconfig
 from glob import glob
@@ -12,19 +11,12 @@ from setuptools.command.build_py import build_py
 
 NATIVE = "pytest_jail/native"
 RECIPES = "pytest_jail.recipes"
-FREESTANDING = "-O2 -s -static -nostdlib -ffreestanding -fno-stack-protector -fno-pie -no-pie -Wall"
 
 
 class BuildWithInit(build_ext):
-    """Compile the init program first, because the extension carries it as bytes."""
-
     def build_extension(self, extension):
-        init = os.path.abspath(os.path.join(self.build_temp, "jail-init"))
-        compiler = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC"))
         self.mkpath(self.build_temp)
-        self.spawn([*compiler, *FREESTANDING.split(), "-o", init, f"{NATIVE}/init.c"])
-        with open(init, "rb") as program, open(f"{init}.inc", "w") as listing:
-            listing.write(",".join(map(str, program.read())))
+        runpy.run_path(f"{NATIVE}/build.py")["compile_init"](NATIVE, self.build_temp)
         extension.include_dirs += [self.build_temp, NATIVE]
         extension.depends += glob(f"{NATIVE}/*.[ch]")
         super().build_extension(extension)
@@ -41,6 +33,11 @@ class BuildWithRecipes(build_py):
 
 
 if sys.platform == "linux":
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        sys.exit(
+            "pytest-jail does not run on free-threaded Python: its extension needs the usual layout of "
+            "objects. Fix: use the usual build of the same version."
+        )
     setup(
         cffi_modules=[f"{NATIVE}/build.py:builder"],
         cmdclass={"build_ext": BuildWithInit, "build_py": BuildWithRecipes},

@@ -199,6 +199,15 @@ class Settings(NamedTuple):
             values.seccomp, "default|none|PATH", "the system-call filter: a Docker or OCI profile", "default"
         ),
     ] = None
+    isolation: Annotated[
+        str | None,
+        Definition(
+            values.choice("auto", "namespaces", "landlock", "user"),
+            "auto|namespaces|landlock|user",
+            "what keeps the jail from the host",
+            "auto",
+        ),
+    ] = None
     on_throttle: Annotated[
         str | None,
         Definition(
@@ -240,7 +249,7 @@ DEFINITIONS: dict[str, Definition] = {
 FOR_TESTS = {name: it for name, it in DEFINITIONS.items() if not it.commands_only}
 _NO_ADJUSTABLES: dict[str, Any] = {name: None for name, it in DEFINITIONS.items() if it.adjustable}
 
-#: What untrusted modules get wherever nobody asked for something else. These count as asked for.
+#: What untrusted modules get wherever nobody asked for something else. A host may lack ``cpus``.
 UNTRUSTED = Settings(memory=512 << 20, cpus=1.0, pids=64, cpu_time=10.0, timeout=30.0, output=1 << 20)
 
 

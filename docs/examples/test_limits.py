@@ -1,18 +1,19 @@
 """Run with: pytest -v docs/examples/test_limits.py"""
 
 import os
-import socket
 import time
 
 import pytest
 
 import pytest_jail
 
+PYTEST = os.getpid()
+
 
 @pytest.mark.jail
 def test_is_alone():
-    assert os.getppid() == 1
-    assert socket.if_nameindex()[0] == (1, "lo")
+    with pytest.raises((ProcessLookupError, PermissionError)):
+        os.kill(PYTEST, 0)
 
 
 @pytest.mark.jail(memory="64m")

@@ -12,6 +12,7 @@ COMMANDS = {
     "run": "run a command or an OCI bundle in a jail",
     "rootfs": "make a root filesystem: alpine, busybox, debian, or an unpacked image",
     "grade": "grade submissions against tests that they cannot see or forge",
+    "gradescope": "write a Gradescope autograder that grades in the same way",
     "doctor": "try each protection and limit on this host, and say how to fix what fails",
     "clean": "remove what killed runs left behind",
 }
@@ -28,7 +29,7 @@ def complain(message: object) -> None:
 
 
 def _help() -> str:
-    commands = "".join(f"  {name:<8}{summary}\n" for name, summary in COMMANDS.items())
+    commands = "".join(f"  {name:<12}{summary}\n" for name, summary in COMMANDS.items())
     return (
         "usage: pytest-jail [--help] [--version] COMMAND [ARG...]\n\n"
         "Run commands and untrusted code in Linux namespaces and cgroups.\n\n"

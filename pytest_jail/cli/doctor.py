@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 from pytest_jail.cli.arguments import Parser
 from pytest_jail.errors import JailError
+from pytest_jail.sandbox.spec import Spec
+from pytest_jail.settings import DEFINITIONS, Settings
 from pytest_jail.text import printable
 from pytest_jail.values import suggest
 
@@ -30,6 +32,8 @@ def main(argv: list[str]) -> int:
         help="limits that must hold, such as memory,cpus",
     )
     parser.add_argument("--cgroup", metavar="PATH", help="a delegated cgroup to create jails under")
+    kinds = DEFINITIONS["isolation"].metavar.split("|")
+    parser.add_argument("--isolation", choices=kinds, help="the kind of jail to try (default: auto)")
     arguments = parser.parse(argv)
 
     from pytest_jail.sandbox import runtime  # first, because it refuses other systems than Linux
@@ -41,25 +45,32 @@ def main(argv: list[str]) -> int:
     for name in sorted(required.difference(names)):
         parser.error(f"cannot require {name!r}; {suggest(name, names)}")
 
-    findings = probes.examine(arguments.cgroup)
+    findings = probes.examine(arguments.cgroup, arguments.isolation)
     try:
-        cgroup, rootless, _ = runtime.describe_host(arguments.cgroup)
-    except JailError:
-        # The findings already explain this error.
-        cgroup, rootless = None, os.geteuid() != 0
+        found = runtime.describe_host(Spec(Settings(isolation=arguments.isolation), cgroup=arguments.cgroup))
+    except JailError:  # the findings explain it
+        found = runtime.Host(None, os.geteuid() != 0, frozenset(), "", None)
     needed = required.union(probes.PROTECTIONS)
     healthy = all(it.holds for it in findings if it.name in needed)
     kernel = os.uname().release
     if arguments.json:
-        host = {"kernel": kernel, "cgroup": cgroup, "rootless": rootless}
+        host = {
+            "kernel": kernel,
+            **found.facts(),
+            "isolation": found.isolation or None,
+            "obstacle": found.obstacle,
+        }
         checks = [it._asdict() for it in findings]
         print(
             json.dumps({"version": FORMAT_VERSION, "ok": healthy, "host": host, "checks": checks}, indent=2)
         )
     else:
-        version, user = f"cgroup {cgroup}" if cgroup else "no cgroup", "rootless" if rootless else "as root"
-        print(f"Linux {kernel}, {version}, {user}\n")
+        print(f"Linux {kernel}, {found.summary() if found.isolation else 'no isolation'}\n")
         print(printable(_table(findings) + _advice(findings)))
+        if found.obstacle:
+            print(printable(f"\nThere are no namespaces, since this host {found.obstacle}"))
+        if found.isolation == "user":
+            print("Tests cannot be jailed here; only untrusted modules and commands can.")
     return 0 if healthy else 1
 
 

@@ -11,7 +11,7 @@ from pytest_jail.errors import JailError, SettingError
 from pytest_jail.grading.assignment import Assignment, read_provided, read_reference, read_tests
 from pytest_jail.grading.names import name_submissions
 from pytest_jail.remote.submission_files import is_script
-from pytest_jail.settings import DEFINITIONS, UNTRUSTED
+from pytest_jail.settings import DEFINITIONS, UNTRUSTED, parse_settings
 from pytest_jail.text import printable
 
 _DESCRIPTION = """\
@@ -22,15 +22,13 @@ The exit status is 0 if every submission was graded, whatever the scores."""
 _INAPPLICABLE = ("publish", "pass_env", "on_throttle")
 
 
-def _parser() -> Parser:
-    parser = Parser("grade", _DESCRIPTION)
+def add_assignment(parser: Parser, without: tuple[str, ...] = ()) -> None:
+    """The arguments that ``read_assignment`` takes."""
     add = parser.add_argument
     add("tests", metavar="TESTS", help="a folder of pytest or unittest tests, or one file")
-    add("submissions", metavar="SUBMISSION", nargs="+", help="a folder, a .py file or a zip archive")
     add(
         "--reference", metavar="DIR", required=True, help="a correct solution, which fixes the modules' names"
     )
-    add("--out", metavar="DIR", required=True, help="where to write scores.csv, index.html and the feedback")
     add(
         "--provide",
         metavar="PATH",
@@ -45,13 +43,6 @@ def _parser() -> Parser:
         default=[],
         help="a test, class or file not to grade, such as test_hw.py::test_speed; repeatable",
     )
-    add("-n", dest="workers", metavar="N", help="local workers (default: one a core, or none beside --tx)")
-    add("--tx", metavar="SPEC", action="append", default=[], help="a remote xdist worker, such as ssh=HOST")
-    add(
-        "--resume",
-        action="store_true",
-        help="grade only what is unfinished or has changed since the last run",
-    )
     add("--total-time", metavar="TIME", default="5m", help="for all of one submission's tests (default: 5m)")
     add(
         "--same-process",
@@ -59,8 +50,22 @@ def _parser() -> Parser:
         help="run the tests in the jail too, so that they can patch anything; scores could then be forged",
     )
     add("--share-tmp", action="store_true", help="copy the temporary files that a test names in and out")
+    add_settings(parser, UNTRUSTED, without=(*_INAPPLICABLE, *without))
+
+
+def _parser() -> Parser:
+    add_assignment(parser := Parser("grade", _DESCRIPTION))
+    add = parser.add_argument
+    add("submissions", metavar="SUBMISSION", nargs="+", help="a folder, a .py file or a zip archive")
+    add("--out", metavar="DIR", required=True, help="where to write scores.csv, index.html and the feedback")
+    add("-n", dest="workers", metavar="N", help="local workers (default: one a core, or none beside --tx)")
+    add("--tx", metavar="SPEC", action="append", default=[], help="a remote xdist worker, such as ssh=HOST")
+    add(
+        "--resume",
+        action="store_true",
+        help="grade only what is unfinished or has changed since the last run",
+    )
     add("--cgroup", metavar="PATH", help="a delegated cgroup to create jails under")
-    add_settings(parser, UNTRUSTED, without=_INAPPLICABLE)
     return parser
 
 
@@ -82,7 +87,7 @@ def _workers(arguments: argparse.Namespace, submissions: int) -> list[str]:
     return [*["popen"] * min(count, submissions), *arguments.tx] or ["popen"]
 
 
-def _assignment(arguments: argparse.Namespace, submissions: list[str], out: str) -> Assignment:
+def read_assignment(arguments: argparse.Namespace, submissions: list[str], out: str) -> Assignment:
     settings_from(arguments)
     try:
         total_time = values.seconds(arguments.total_time, ".")
@@ -106,10 +111,23 @@ def _assignment(arguments: argparse.Namespace, submissions: list[str], out: str)
         os.path.dirname(path) if path.count("/") > 3 else path for path in map(os.path.realpath, submissions)
     }
     private = (os.getcwd(), tests if not target else os.path.dirname(tests), reference, out, *sorted(places))
-    cgroup = arguments.cgroup and os.path.abspath(arguments.cgroup)
+    cgroup = os.path.abspath(arguments.cgroup) if getattr(arguments, "cgroup", None) else None
     rules = (flags, os.getcwd(), total_time, arguments.same_process, arguments.share_tmp, private, cgroup)
     left_out = tuple(it.removeprefix(f"{arguments.tests.rstrip('/')}/") for it in arguments.leave_out)
     return Assignment(folder, provided | files, target, solution, modules, provided, *rules, left_out)
+
+
+def _relies_on_modes(assignment: Assignment) -> bool:
+    from pytest_jail.sandbox import runtime
+    from pytest_jail.sandbox.spec import Spec
+
+    spec = Spec(parse_settings(assignment.flags, assignment.base), cgroup=assignment.cgroup)
+    try:
+        return os.geteuid() == 0 and runtime.describe_host(spec).isolation == "user"
+    except JailError:  # the workers, which may be on other hosts, will say so
+        return False
+    finally:
+        runtime.close_idle()
 
 
 def _few(names: list[str]) -> str:
@@ -122,7 +140,7 @@ def main(argv: list[str]) -> int:
         raise JailError("grading needs Linux")
     out = os.path.realpath(arguments.out)
     paths = [_existing(path, "the submission") for path in arguments.submissions]
-    assignment = _assignment(arguments, paths, out)
+    assignment = read_assignment(arguments, paths, out)
 
     from tqdm import tqdm
 
@@ -139,7 +157,8 @@ def main(argv: list[str]) -> int:
         batch.resume()
     kept = len(batch.sheets)
     workers = _workers(arguments, len(submissions) - kept)
-    os.makedirs(out, exist_ok=True)
+    # Where only modes keep the results from a jail, they must be closed to others from the start.
+    os.makedirs(out, 0o770 if _relies_on_modes(assignment) else 0o777, exist_ok=True)
     with tqdm(total=len(submissions), initial=kept, unit=" submissions", leave=False, disable=None) as bar:
         batch.run(workers, bar.update)
 

@@ -15,7 +15,7 @@ from pytest_jail.errors import JailError
 from pytest_jail.sandbox import host
 from pytest_jail.sandbox.environment import minimal_environment
 from pytest_jail.sandbox.open_jail import OpenJail
-from pytest_jail.sandbox.runtime import open_jail, scratch_directory
+from pytest_jail.sandbox.runtime import describe_host, open_jail, scratch_directory
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.sandbox.watch import Watch
 from pytest_jail.settings import Settings
@@ -37,14 +37,24 @@ class Finding(NamedTuple):
 class _Lab:
     """Starts the checks' jails. They all have ``shown`` as their project, and cannot see ``secret``."""
 
-    def __init__(self, cgroup: str | None) -> None:
-        self.shown, self.secret = Path(scratch_directory(), "shown"), Path(scratch_directory(), "secret")
+    def __init__(self, cgroup: str | None, isolation: str | None) -> None:
+        self.shown, self.secret = (
+            Path(scratch_directory(mode=0o711), "shown"),
+            Path(scratch_directory(), "secret"),
+        )
         self.shown.mkdir(exist_ok=True)
+        self.shown.chmod(0o755)
         self.secret.touch()
-        self._spec = Spec(writable=(str(self.shown),), cgroup=cgroup)
+        self._spec = Spec(
+            Settings(isolation=isolation, timeout=_PATIENCE_SECONDS), (str(self.shown),), cgroup=cgroup
+        )
+        try:
+            self.isolation = describe_host(self._spec).isolation
+        except JailError:  # each check will meet it too
+            self.isolation = "namespaces"
 
     def jail(self, settings: Settings) -> OpenJail:
-        return open_jail(self._spec._replace(settings=settings.over(Settings(timeout=_PATIENCE_SECONDS))))
+        return open_jail(self._spec._replace(settings=settings.over(self._spec.settings)))
 
     def run(self, act: Callable[[], object], settings: Settings = Settings()) -> tuple[bool, Outcome]:  # noqa: B008
         """Whether ``act`` returned something true in a jail, and that jail's outcome."""
@@ -98,6 +108,41 @@ def _processes(lab: _Lab) -> bool:
     return lab.confirms(lambda: {it for it in os.listdir("/proc") if it.isdigit()} == {"1", str(os.getpid())})
 
 
+def _signals(lab: _Lab) -> bool:
+    """Signal 0 only asks."""
+    outsider = os.getpid()
+    return lab.confirms(lambda: _is_refused(lambda: os.kill(outsider, 0)))
+
+
+def _is_refused(act: Callable[[], object]) -> bool:
+    try:
+        act()
+    except PermissionError, ProcessLookupError:
+        return True
+    return False
+
+
+def _refused_files(lab: _Lab) -> bool:
+    written = lab.shown / "written"
+    acts: tuple[Callable[[], object], ...] = (
+        written.touch,
+        lab.secret.read_bytes,
+        lambda: lab.shown.chmod(0o755),
+    )
+    return lab.confirms(lambda: all(map(_is_refused, acts))) and not written.exists()
+
+
+def _closed_kernel(lab: _Lab) -> bool:
+    def is_closed() -> bool:
+        try:
+            os.open("/proc/sys/kernel/hostname", os.O_WRONLY)
+        except OSError as error:
+            return error.errno in (errno.EACCES, errno.EROFS)
+        return False
+
+    return lab.confirms(is_closed)
+
+
 def _files(lab: _Lab) -> bool:
     written = lab.shown / "written"
     return lab.confirms(lambda: written.write_text("x") and not lab.secret.exists()) and not written.exists()
@@ -112,7 +157,8 @@ def _network(lab: _Lab) -> bool:
 def _privileges(lab: _Lab) -> bool:
     def has_none() -> bool:
         status = host.fields("/proc/self/status")
-        return status["NoNewPrivs"] == "1" and not any(int(status[it], 16) for it in ("CapPrm", "CapBnd"))
+        sets = ("CapPrm", "CapBnd") if lab.isolation == "namespaces" else ("CapPrm",)
+        return status["NoNewPrivs"] == "1" and not any(int(status[it], 16) for it in sets)
 
     return lab.confirms(has_none)
 
@@ -175,10 +221,11 @@ def _cpu_time(lab: _Lab) -> bool:
 
 
 def _disk(lab: _Lab) -> bool:
-    return (
-        lab.verdict(lambda: Path("/tmp/flood").write_bytes(bytes(2 * _MIB)), Settings(disk=_MIB))
-        is Verdict.DISK
-    )
+    def flood() -> None:
+        Path(os.environ.get("TMPDIR", "/tmp"), "flood").write_bytes(bytes(2 * _MIB))
+
+    was_written, outcome = lab.run(flood, Settings(disk=_MIB))
+    return "out of disk space" in outcome.message and (outcome.verdict.fatal or not was_written)
 
 
 def _output(lab: _Lab) -> bool:
@@ -211,22 +258,28 @@ PROTECTIONS: _Checks = {
     "seccomp": ("the system-call filter is in force", _seccomp),
     "teardown": ("a process that is left running is named and killed", _teardown),
 }
+_WITHOUT_NAMESPACES: _Checks = {
+    "processes": ("the host's processes cannot be signalled", _signals),
+    "files": ("private files cannot be read, and none can be changed", _refused_files),
+    "kernel": ("the kernel's settings cannot be changed", _closed_kernel),
+}
 LIMITS: _Checks = {
     "memory": ("a memory hog is killed, and cannot hide in swap", _memory),
     "cpus": ("a busy loop is throttled", _cpus),
     "pids": ("a fork flood is refused", _pids),
     "timeout": ("a sleeper is killed", _timeout),
     "cpu_time": ("a busy loop is killed", _cpu_time),
-    "disk": ("a large file is refused", _disk),
+    "disk": ("a large file is stopped", _disk),
     "output": ("a flood of output is cut off", _output),
     "io": ("the kernel takes a limit on disk traffic", _io),
 }
 
 
-def examine(cgroup: str | None) -> list[Finding]:
-    lab = _Lab(cgroup)
+def examine(cgroup: str | None, isolation: str | None) -> list[Finding]:
+    lab = _Lab(cgroup, isolation)
+    checks = PROTECTIONS | ({} if lab.isolation == "namespaces" else _WITHOUT_NAMESPACES) | LIMITS
     findings = []
-    for name, (claim, check) in (PROTECTIONS | LIMITS).items():
+    for name, (claim, check) in checks.items():
         try:
             error = "" if check(lab) else "the jail started, but this guard did not hold in it"
         except (JailError, OSError) as caught:

@@ -42,7 +42,8 @@ _PYTEST = {
     "_pytest.skipping": "evaluate_skip_marks evaluate_xfail_marks",
     "_pytest.unraisableexception": "unraisable_exceptions collect_unraisable",
     "_pytest.threadexception": "thread_exceptions",
-    "_pytest.tmpdir": "TempPathFactory._basetemp pytest_configure._tmp_path_factory",
+    "_pytest.tmpdir": "TempPathFactory._basetemp TempPathFactory._given_basetemp "
+    "pytest_configure._tmp_path_factory",
     "_pytest._io.terminalwriter": "TerminalWriter._file",
     "_pytest.debugging": "_enter_pdb._pdbshown",
     "pluggy": "PluginManager._inner_hookexec",

@@ -4,6 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
@@ -318,3 +319,10 @@ def base_temp(config: Any, create: bool = False) -> str | None:
     if factory is None or not (factory._basetemp or create or config.option.basetemp):
         return None
     return str(factory.getbasetemp())
+
+
+def move_base_temp(config: Any, folder: str) -> None:
+    """Let each later ``tmp_path`` lie there."""
+    config.option.basetemp = folder
+    if factory := getattr(config, "_tmp_path_factory", None):
+        factory._given_basetemp, factory._basetemp = Path(folder), None

@@ -59,8 +59,7 @@ class LiveJail:
         return bool(self.modules or self._jobs)
 
     def is_empty(self) -> bool:
-        members = self.jail.cgroups.members(self.jail.name)
-        return not (self.jail.processes() if members is None else members)
+        return not self.jail.pids()
 
     def stop(self, reason: Verdict) -> None:
         """Kill every process. The jail's counters cannot tell one command's share, so a limit ends all."""
@@ -127,7 +126,7 @@ class LiveJail:
 
     def stats(self) -> Stats:
         jail = self.jail
-        counters, members = jail.counters(), jail.cgroups.members(jail.name)
+        counters = jail.counters()
         return Stats(
             counters.memory_bytes,
             counters.peak_memory_bytes,
@@ -136,7 +135,7 @@ class LiveJail:
             counters.throttled_seconds,
             counters.throttled_periods,
             counters.oom_kills,
-            len(jail.processes() if members is None else members),
+            len(jail.pids()),
             jail.limits,
         )
 

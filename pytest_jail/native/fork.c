@@ -5,16 +5,21 @@
  *
  * Only a process of its own can join a user namespace, and only that process's children are born in the
  * PID namespace. The forker is there, so that when it exits the jail's init adopts the child.
+ *
+ * Without a PID namespace the init cannot adopt it. There is no joiner then, and the forker stays as the
+ * child's parent: it executes init.c, and is the keeper.
  */
 #include <dlfcn.h>
 #include <poll.h>
 #include <signal.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "requests.h"
 
 struct passage {
+    /* With no namespaces to join, the first is the keeper's socket and the last its program. */
     int pidfd, namespaces, cgroup;
     volatile long result;
 };
@@ -50,10 +55,34 @@ static int joiner(void *data)
     return settle(passage, error ? error : borrow(CLONE_FILES, passage->cgroup, forker, passage));
 }
 
+static int keeper(void *data)
+{
+    struct passage *passage = data;
+    char *arguments[] = {"pytest-jail", NULL}, *variables[] = {"KEEPER=1", NULL};
+    CALL(prctl, PR_SET_CHILD_SUBREAPER, 1);
+    CALL(setsid, 0);
+    if (forker(passage))
+        return 1;
+    long child = passage->result;
+    if (child > 0) {
+        CALL(dup3, passage->pidfd, 0, 0);
+        long error = CALL(execveat, passage->cgroup, "", arguments, variables, AT_EMPTY_PATH);
+        CALL(kill, child, SIGKILL);
+        passage->result = error;
+    }
+    return 0;
+}
+
 /* Returns the child's pid in the jail, 0 in the child, or a negative errno. */
 static long cross(struct passage *passage)
 {
-    settle(passage, borrow(CLONE_FILES, -1, joiner, passage));
+    if (passage->namespaces) {
+        settle(passage, borrow(CLONE_FILES, -1, joiner, passage));
+    } else {
+        long pid = borrow(SIGCHLD, -1, keeper, passage);
+        if (pid <= 0 || passage->result < 0)
+            settle(passage, pid);
+    }
     return passage->result;
 }
 
@@ -104,10 +133,11 @@ static void register_rseq(void)
 
 /*
  * A FORK request has two lists of steps, and then bytes for the child's Python. The child runs this process's
- * own steps between the two. Its descriptors are, first, the socket on which the child reports, and last:
+ * own steps between the two: those begin with the size of a first part, which needs namespaces.
+ * Its descriptors are, first, the socket on which the child reports, and last:
  */
 enum { GO = -4, INIT, PIDFD, CGROUP };
-enum { BORN_IN_CGROUP = 1 };
+enum { HAS_LAST = 1 };
 
 static void arrive(struct request *request, const char *own, size_t size)
 {
@@ -118,7 +148,8 @@ static void arrive(struct request *request, const char *own, size_t size)
     run_part(&machine, request, 0);
     if (reply->kind == DONE) {
         int next = reply->step;
-        run_steps(&machine, (char *)own, size);
+        size_t skipped = sizeof(uint64_t) + (request->header.value & ~HAS_LAST ? 0 : *(uint64_t *)own);
+        run_steps(&machine, (char *)own + skipped, size - skipped);
         reply->step = reply->kind == DONE ? next : -2;
     }
     if (reply->kind == DONE)
@@ -135,7 +166,7 @@ static void arrive(struct request *request, const char *own, size_t size)
 static int admit(struct request *request, const char *own, size_t size, int twice)
 {
     int *last = request->fds + request->count, flags = request->header.value;
-    struct passage passage = {last[PIDFD], flags & ~BORN_IN_CGROUP, flags & BORN_IN_CGROUP ? last[CGROUP] : -1, -ECHILD};
+    struct passage passage = {last[PIDFD], flags & ~HAS_LAST, flags & HAS_LAST ? last[CGROUP] : -1, -ECHILD};
     long pid = twice ? cross_from_copy(&passage) : cross(&passage);
     if (pid == 0) {
         arrive(request, own, size);
@@ -207,5 +238,7 @@ static const char *fork_for_each(int socket, const char *own, size_t size, int h
             return request->steps + request->header.sizes[0] + request->header.sizes[1];
         }
         discard(request);
+        while (CALL(wait4, -1, 0, WNOHANG) > 0) { /* keepers */
+        }
     }
 }

@@ -1,11 +1,12 @@
 /*
- * One small static program with three parts, each doing only what its owner's steps say:
+ * One small static program with four parts, each doing only what its owner's steps say:
  *
  *   helper    serves requests on descriptor 0, clones an init for each jail, and cleans up after it
- *   init      PID 1 of a jail: serves requests, reaps orphans and forwards signals
+ *   init      serves requests, reaps orphans and forwards signals; PID 1 of a jail, or else a subreaper
+ *   keeper    one more init, above a fork in a jail that has no PID namespace: see fork.c
  *   launcher  given a script, runs the command that the script holds
  *
- * channel.py writes the requests.
+ * requests.py writes the requests.
  */
 #define _GNU_SOURCE
 #include <poll.h>
@@ -64,7 +65,9 @@ static int run_and_reply(int socket, struct request *request)
 static struct {
     int pid, socket;
 } tracked[MOST_TRACKED];
-static int tracking;
+static int tracking, own_pid;
+/* The owner's socket, the signals, and a second line on which steps can be sent. */
+static struct pollfd waits[] = {{0, POLLIN}, {-1, POLLIN}, {-1, POLLIN}};
 
 /* Takes the request's first descriptor, and reports the process's end on it. */
 static void track(struct request *request, int pid)
@@ -80,19 +83,56 @@ static void track(struct request *request, int pid)
     request->fds[0] = -1;
 }
 
-static void reap(int flags)
+/* Returns 0 once there is no child to reap. */
+static int reap(int flags)
 {
     struct rusage usage;
     int status;
-    for (long pid; (pid = CALL(wait4, -1, &status, flags | __WALL, &usage)) > 0;) {
-        /* A process that asks to be traced by its parent, this one, reports its stops here too. */
-        for (int i = 0; i < tracking && !WIFSTOPPED(status); i++) {
-            if (tracked[i].pid == pid) {
-                send_exit(tracked[i].socket, status, &usage);
-                CALL(close, tracked[i].socket);
-                tracked[i] = tracked[--tracking];
-                break;
+    long pid = CALL(wait4, -1, &status, flags | __WALL, &usage);
+    /* A process that asks to be traced by its parent, this one, reports its stops here too. */
+    for (int i = 0; i < tracking && pid > 0 && !WIFSTOPPED(status); i++) {
+        if (tracked[i].pid == pid) {
+            send_exit(tracked[i].socket, status, &usage);
+            CALL(close, tracked[i].socket);
+            tracked[i] = tracked[--tracking];
+            break;
+        }
+    }
+    return pid > 0;
+}
+
+/* Only PID 1 may use kill(-1). A subreaper kills its children, whose own then become its. */
+static void kill_below(void)
+{
+    if (own_pid == 1)
+        return (void)CALL(kill, -1, SIGKILL);
+    char text[4096];
+    long fd = must(CALL(openat, AT_FDCWD, "/proc/thread-self/children", O_RDONLY)), pid = 0;
+    for (long size; (size = CALL(read, fd, text, sizeof text)) > 0;) {
+        for (long i = 0; i < size; i++) {
+            if (text[i] != ' ') {
+                pid = pid * 10 + text[i] - '0';
+            } else if (pid > 1) {
+                CALL(kill, pid, SIGKILL);
+                CALL(kill, -pid, SIGKILL);
+                pid = 0;
             }
+        }
+    }
+    CALL(close, fd);
+}
+
+static void empty(void)
+{
+    siginfo_t info;
+    uint64_t ended = 1 << (SIGCHLD - 1);
+    struct timespec moment = {0, 5000000};
+    while (CALL(waitid, P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT | __WALL) == 0) {
+        kill_below();
+        /* The list of children may miss one that is moving, so a subreaper never waits for good. */
+        if (!reap(own_pid == 1 ? 0 : WNOHANG))
+            CALL(rt_sigtimedwait, &ended, 0, &moment, sizeof ended);
+        while (reap(WNOHANG)) {
         }
     }
 }
@@ -126,50 +166,81 @@ static void spawn(struct request *request)
     send_reply(0, &child.machine.reply, NULL, 0);
 }
 
-static void serve_in_jail(struct request *request)
+static void serve_in_jail(int socket)
 {
-    if (!request)
+    struct request *request = receive(socket);
+    if (!request) {
+        if (own_pid != 1)
+            empty();
         leave(0);
+    }
     if (request->header.kind == RUN) {
-        run_and_reply(0, request);
+        run_and_reply(socket, request);
     } else if (request->header.kind == SPAWN) {
         spawn(request);
     } else if (request->header.kind == TRACK) {
         track(request, request->header.value);
     } else if (request->header.kind == EMPTY) {
-        CALL(kill, -1, SIGKILL);
-        reap(0);
-        send_reply(0, &(struct reply){.kind = DONE}, NULL, 0);
+        if (request->header.value && own_pid == 1)
+            kill_below();
+        else
+            empty();
+        send_reply(0, &(struct reply){.kind = DONE, .value = own_pid}, NULL, 0);
+    } else if (request->header.kind == LINE) {
+        waits[2].fd = request->fds[0];
+        request->fds[0] = -1;
+        send_reply(waits[2].fd, &(struct reply){.kind = DONE, .value = own_pid}, NULL, 0);
     }
     discard(request);
 }
 
-static _Noreturn void be_init(struct request *jail)
+static _Noreturn void keep(void)
 {
     uint64_t all = -1;
     struct signalfd_siginfo received;
-    CALL(prctl, PR_SET_PDEATHSIG, SIGKILL);
-    must(CALL(dup3, jail->fds[0], 0, O_CLOEXEC));
-    if (!run_and_reply(0, jail))
-        leave(125);
+    own_pid = CALL(getpid, 0);
     must(CALL(close_range, 1, ~0u));
-    struct pollfd waits[] = {{0, POLLIN}, {must(CALL(signalfd4, -1, &all, sizeof all, SFD_CLOEXEC)), POLLIN}};
+    waits[1].fd = must(CALL(signalfd4, -1, &all, sizeof all, SFD_CLOEXEC));
     for (;;) {
-        if (CALL(ppoll, waits, 2) == -EINVAL)
+        if (CALL(ppoll, waits, 3) == -EINVAL)
             leave(125);
         /* Requests come first: a process is named for tracking before it is told to start. */
         if (waits[0].revents) {
-            serve_in_jail(receive(0));
+            serve_in_jail(0);
         } else if (waits[1].revents && CALL(read, waits[1].fd, &received, sizeof received) > 0) {
             if (received.ssi_signo != SIGCHLD)
                 for (int i = 0; i < tracking; i++)
                     CALL(kill, tracked[i].pid, received.ssi_signo);
             else if (CALL(ppoll, waits, 1, &(struct timespec){0}) > 0)
-                CALL(kill, 1, SIGCHLD);
+                CALL(kill, own_pid, SIGCHLD);
             else
-                reap(WNOHANG);
+                while (reap(WNOHANG)) {
+                }
+        } else if (waits[2].revents) {
+            serve_in_jail(waits[2].fd);
         }
     }
+}
+
+static _Noreturn void be_init(struct request *jail)
+{
+    /* The death of PID 1 takes its jail along. A subreaper must stay, to kill what is below it. */
+    if (jail->is_pid_one)
+        CALL(prctl, PR_SET_PDEATHSIG, SIGKILL);
+    else
+        must(CALL(prctl, PR_SET_CHILD_SUBREAPER, 1));
+    must(CALL(dup3, jail->fds[0], 0, O_CLOEXEC));
+    if (!run_and_reply(0, jail))
+        leave(125);
+    keep();
+}
+
+static _Noreturn void be_keeper(void)
+{
+    uint64_t default_action[4] = {0};
+    CALL(prctl, PR_SET_NAME, "jail-keeper");
+    CALL(rt_sigaction, SIGCHLD, default_action, 0, 8);
+    keep();
 }
 
 /* The helper. A jail's request has three parts: build it, stop it, and remove it. */
@@ -186,6 +257,7 @@ static void listen_for(int fd, uint32_t what, uint64_t tag)
 
 static void start_jail(struct request *jail)
 {
+    jail->is_pid_one = !!(jail->header.value & CLONE_NEWPID);
     long pid = CALL(clone, jail->header.value | CLONE_PIDFD | SIGCHLD, 0, &jail->pidfd);
     if (pid == 0)
         be_init(jail);
@@ -211,7 +283,7 @@ static void advance(struct request *jail, int event)
         send_exit(jail->fds[0], status, &usage);
     } else {
         jail->released = 1;
-        if (!jail->ended)
+        if (!jail->ended && jail->is_pid_one)
             CALL(kill, jail->header.value, SIGKILL);
         run_part(&(struct machine){0}, jail, 1);
     }
@@ -292,6 +364,8 @@ __attribute__((used)) static void begin(long *stack)
 {
     if (stack[0] > 1)
         be_launcher(stack[0], (char **)stack + 1);
+    if (stack[stack[0] + 2]) /* it has a variable */
+        be_keeper();
     be_helper();
 }
 

@@ -4,13 +4,14 @@ Cleaning up uses this where the extension cannot be imported, so it falls back o
 """
 
 import _signal
+import errno
 import os
 from typing import Any
 
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}
 _EVENTFD2 = {"x86_64": 290, "aarch64": 19}
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
-_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING, _MFD_EXEC = 1, 2, 0x10
 
 
 def _system_call(*arguments: int | bytes) -> int:
@@ -22,9 +23,19 @@ def _system_call(*arguments: int | bytes) -> int:
     return result
 
 
-def memfd_create(name: str) -> int:
+def memfd_create(name: str, *, executable: bool = False) -> int:
     """A file in memory, which can be sealed."""
     flags = _MFD_CLOEXEC | _MFD_ALLOW_SEALING
+    if executable:
+        try:
+            return _memfd_create(name, flags | _MFD_EXEC)  # which vm.memfd_noexec=1 wants to be told
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # before Linux 6.3
+                raise
+    return _memfd_create(name, flags)
+
+
+def _memfd_create(name: str, flags: int) -> int:
     if hasattr(os, "memfd_create"):
         return os.memfd_create(name, flags)
     return _system_call(_MEMFD_CREATE[os.uname().machine], name.encode(), flags)

@@ -1,10 +1,10 @@
-/* Requests, which carry steps and descriptors, and their replies. channel.py is the other end. */
+/* Requests, which carry steps and descriptors, and their replies. requests.py is the other end. */
 #include <sys/mman.h>
 #include <sys/socket.h>
 
 #include "steps.h"
 
-enum { RUN, SPAWN, TRACK, EMPTY, JAIL, WILL, FORK };
+enum { RUN, SPAWN, TRACK, EMPTY, JAIL, WILL, FORK, LINE };
 enum { MOST_RECEIVED = REGISTERS - FIRST_RECEIVED };
 
 struct header {
@@ -17,7 +17,7 @@ struct request {
     int fds[MOST_RECEIVED], count;
     /* For a jail, until it is gone: */
     struct request *next;
-    int pidfd, released, ended;
+    int pidfd, released, ended, is_pid_one;
     struct header header;
     _Alignas(8) char steps[];
 };

@@ -31,9 +31,9 @@ def is_ours(fd: int) -> bool:
     return socket is not None and socket.fileno() == fd
 
 
-RUN, SPAWN, TRACK, EMPTY, JAIL, WILL, FORK = range(7)
-#: In a FORK request, beside the namespaces.
-BORN_IN_CGROUP = 1
+RUN, SPAWN, TRACK, EMPTY, JAIL, WILL, FORK, LINE = range(8)
+#: In a FORK request, beside the namespaces: its last descriptor is a cgroup, or the keeper's program.
+HAS_LAST = 1
 DONE, FAILED, EXITED = range(3)
 
 _REQUEST = struct.Struct("IIIIq")
@@ -57,8 +57,8 @@ class Reply(NamedTuple):
     sender: int
 
 
-def socket_pair(*, with_sender: bool = False) -> tuple[Socket, Socket]:
-    ours, theirs = (Socket(end.detach()) for end in _socket.socketpair())
+def socket_pair(*, with_sender: bool = False, kind: int = _socket.SOCK_STREAM) -> tuple[Socket, Socket]:
+    ours, theirs = (Socket(end.detach()) for end in _socket.socketpair(_socket.AF_UNIX, kind))
     if with_sender:
         ours.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
     return ours, theirs
@@ -110,16 +110,26 @@ def init_program() -> bytes:
     return bytes(ffi.buffer(lib.init_program))
 
 
-def start_helper() -> tuple[int, Socket]:
-    """Run init.c from memory, so that no jail can reach a host file through /proc/self/exe."""
-    import _signal
+def open_init_program() -> int:
+    """init.c runs from memory, so that no jail can reach a host file through /proc/self/exe."""
     import fcntl
 
-    ours, theirs = socket_pair()
-    image = portable.memfd_create("pytest-jail")
+    image = portable.memfd_create("pytest-jail", executable=True)
     try:
         os.write(image, init_program())
         fcntl.fcntl(image, linux.F_ADD_SEALS, linux.F_SEAL_WRITE | linux.F_SEAL_GROW | linux.F_SEAL_SHRINK)
+    except BaseException:
+        os.close(image)
+        raise
+    return image
+
+
+def start_helper() -> tuple[int, Socket]:
+    import _signal
+
+    image = open_init_program()
+    ours, theirs = socket_pair()
+    try:
         pid = portable.spawn_apart(
             f"/proc/self/fd/{image}",
             ["pytest-jail"],

@@ -116,6 +116,11 @@ def _place(body: bytearray, fixups: list[tuple[int, int, int]], at: int, fields:
         at += _width(field)
 
 
+def call_here(name: str, *arguments: int) -> int:
+    """Make a call with up to three numbers in this process. A failure is a negative errno."""
+    return int(lib.call_directly(getattr(lib, "SYS_" + name), *(*arguments, 0, 0, 0)[:3]))
+
+
 class Program:
     """Steps, joined once so that they can be sent many times."""
 

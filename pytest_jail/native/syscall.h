@@ -15,6 +15,11 @@
 #ifndef SYS_mount_setattr
 #define SYS_mount_setattr 442
 #endif
+#ifndef SYS_landlock_create_ruleset
+#define SYS_landlock_create_ruleset 444
+#define SYS_landlock_add_rule 445
+#define SYS_landlock_restrict_self 446
+#endif
 
 /* Always inlined: a vfork child that returned from here would overwrite its parent's return address. */
 static inline __attribute__((always_inline)) long system_call(long n, long a, long b, long c, long d, long e,
@@ -40,6 +45,12 @@ static inline __attribute__((always_inline)) long system_call(long n, long a, lo
 #define CALL6(n, a, b, c, d, e, f, ...) \
     system_call(n, (long)(a), (long)(b), (long)(c), (long)(d), (long)(e), (long)(f))
 #define CALL(name, ...) CALL6(SYS_##name, __VA_ARGS__, 0, 0, 0, 0, 0, 0)
+
+/* For Python. A failure is a negative errno. */
+static inline long call_directly(long number, long a, long b, long c)
+{
+    return system_call(number, a, b, c, 0, 0, 0);
+}
 
 /*
  * Run `body` in a child that borrows this process's memory and stack, and return its pid once it has

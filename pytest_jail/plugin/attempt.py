@@ -24,6 +24,7 @@ from pytest_jail.plugin.sharing.outside import key_for
 from pytest_jail.plugin.sharing.placement import Placer
 from pytest_jail.plugin.sharing.referee import Referee
 from pytest_jail.plugin.sharing.shared_jails import SharedJail
+from pytest_jail.sandbox.host.failures import failure
 from pytest_jail.settings import Settings
 from pytest_jail.verdicts import Outcome, Verdict
 
@@ -90,11 +91,15 @@ class Attempt:
             return
         if run.tests_to_jail >= _MANY_TESTS:
             run.make_forks_cheap()
-        self.child = child = Child(run, run.view.spec(placement.reach.added_to(settings)))
-        child.settings, child.reason = settings, why_direct()
-        self._announce(child)
-        run.timers.stop()
-        if link := child.fork():
+        try:
+            self.child = child = Child(run, run.view.spec(placement.reach.added_to(settings)))
+            child.settings, child.reason = settings, why_direct()
+            self._announce(child)
+            run.timers.stop()
+            link = child.fork()
+        except OSError as error:
+            raise failure("fork pytest", "", error.errno or 0) from error
+        if link:
             self.inside = Inside(run, link, child.streams, item)
             self.inside.begin(item)
         else:

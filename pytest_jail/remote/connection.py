@@ -86,7 +86,7 @@ class Connection:
                 theirs.callback(os.close, fds[number])
                 self._pipes[reader] = self._sink(stream)
             self.variables = _ONE_THREAD | minimal_environment(jail)
-            self._process = _zygote(entry, os.getpid()).fork(jail, env=self.variables, cwd="/", fds=fds)
+            self._process = _zygote(entry, os.getpid()).fork(jail, env=self.variables, cwd=jail.top, fds=fds)
             self._socket.setblocking(False)
             self._channel, self._fd = Channel(self._socket, MAX_BYTES), [self._socket.fileno()]
             self._resources = ours.pop_all()
@@ -117,7 +117,7 @@ class Connection:
 
     def _waited_for_a_core(self) -> float:
         queued = _queued_seconds("/proc/thread-self/schedstat")
-        queued += _queued_seconds(f"/proc/self/fd/{self.jail.root()}/proc/{self._process.pid}/schedstat")
+        queued += _queued_seconds(self.jail.waiting_times(self._process.pid))
         seconds, self._queued = queued - self._queued, queued
         return seconds
 

@@ -15,8 +15,8 @@ from pytest_jail.remote.session import FOLDER, Session
 from pytest_jail.remote.submission_files import Unreadable, arrange, has_module, is_script, read_files
 from pytest_jail.sandbox.mounts.view import private_paths
 from pytest_jail.sandbox.open_jail import OpenJail
+from pytest_jail.sandbox.runtime import for_untrusted_code
 from pytest_jail.sandbox.spec import Spec
-from pytest_jail.settings import UNTRUSTED
 
 
 def check_name(name: object) -> str:
@@ -54,7 +54,7 @@ def untrusted_spec(spec: Spec, names: Iterable[str], private: Iterable[str] | No
     hidden = {path for folder in folders for path in private_paths(folder)}
     hidden.update(_installed_copies(tuple(check_name(name) for name in names)))
     return spec._replace(
-        settings=spec.settings.over(UNTRUSTED), hidden=tuple(sorted({*spec.hidden, *hidden}))
+        settings=for_untrusted_code(spec.settings, spec.cgroup), hidden=tuple(sorted({*spec.hidden, *hidden}))
     )
 
 

@@ -37,8 +37,8 @@ from pytest_jail.verdicts import Outcome
 
 __builtins__ = UNPATCHED
 __tracebackhide__ = True
-#: Where the module's files are in the jail, and its working directory.
-FOLDER = "/tmp/submission"
+#: Where the module's files are below the jail's top, and its working directory.
+FOLDER = "tmp/submission"
 _MOST_COMPILED = 16 << 20
 #: A test may lower the recursion limit to see that the module does not recurse. Our own code needs this much.
 _OWN_FRAMES = 400

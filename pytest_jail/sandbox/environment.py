@@ -95,12 +95,17 @@ def inherited_environment(jail: OpenJail, current: Mapping[str, str] = os.enviro
         if (_is_changed(name, value) or _is_let_in(name, patterns))
         and not _matches(name, jail.settings.withhold)
     }
-    return {"HOME": jail.home, **kept, **dict(jail.settings.env or ())}
+    return {"HOME": jail.home, **kept, **_own_temporary(jail), **dict(jail.settings.env or ())}
+
+
+def _own_temporary(jail: OpenJail) -> dict[str, str]:
+    """Without namespaces, it lies beside the jail's home. Both paths get the jail's name as it is entered."""
+    return {"TMPDIR": f"{os.path.dirname(jail.home)}/tmp"} if jail.folder else {}
 
 
 def minimal_environment(jail: OpenJail) -> dict[str, str]:
     """For untrusted code: a fixed few, ``pass_env`` and ``env``."""
-    env = {"PATH": _SYSTEM_PATH, "HOME": jail.home, "LANG": "C.UTF-8"}
+    env = {"PATH": _SYSTEM_PATH, "HOME": jail.home, "LANG": "C.UTF-8", **_own_temporary(jail)}
     if patterns := jail.settings.pass_env:
         passed = (name for name in os.environ if _matches(name, patterns))
         env |= {name: os.environ[name] for name in passed if not _matches(name, jail.settings.withhold)}

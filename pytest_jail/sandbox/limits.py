@@ -6,7 +6,8 @@ from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import DEFAULT_OUTPUT, DEFAULT_PIDS
 from pytest_jail.verdicts import Limits
 
-_CONTROLLERS = {"memory": "memory", "cpus": "cpu", "pids": "pids", "cpu_time": "cpuacct", "io": "io"}
+#: The limits that only a cgroup can enforce. The monitor stands in for the other controllers.
+_CONTROLLERS = {"cpus": "cpu", "io": "io"}
 
 
 def require(cgroups: Cgroups, controller: str, purpose: str) -> None:
@@ -21,7 +22,7 @@ def default_memory(cgroups: Cgroups, sharers: int) -> int:
 
 
 def limits_for(spec: Spec, cgroups: Cgroups) -> Limits:
-    """A limit that was asked for and cannot be enforced is an error. A default one is left to rlimits."""
+    """A limit that was asked for and cannot be enforced is an error."""
     settings, sharers = spec.settings, spec.sharers
     for name, controller in _CONTROLLERS.items():
         if getattr(settings, name) is not None:
@@ -38,8 +39,5 @@ def limits_for(spec: Spec, cgroups: Cgroups) -> Limits:
     )
     writes_to_root = spec.layout is not None and spec.layout.write_through
     cgroups.check(asked, writes_to_host=writes_to_root or any(it.writable for it in settings.mounts or ()))
-    return asked._replace(
-        memory_bytes=settings.memory
-        or (default_memory(cgroups, sharers) if "memory" in cgroups.fds else None),
-        pids=settings.pids or (DEFAULT_PIDS if "pids" in cgroups.fds else None),
-    )
+    memory = settings.memory or default_memory(cgroups, sharers)
+    return asked._replace(memory_bytes=memory, pids=settings.pids or DEFAULT_PIDS)

@@ -1,14 +1,18 @@
-"""What a jail uses: its cgroup's counters, or estimates where it has no cgroup."""
+"""What a jail uses: its cgroup's counters, or the monitor's where it has no cgroup."""
 
 import _thread
+import contextlib
 from _weakref import ref
+from collections.abc import Sequence
+from typing import Any
 
+from pytest_jail.errors import JailError
 from pytest_jail.sandbox import host
-from pytest_jail.sandbox.cgroups import estimates
 from pytest_jail.sandbox.cgroups.base import Cgroups, Counters
 from pytest_jail.sandbox.processes import census
 from pytest_jail.sandbox.processes.process import Process
 from pytest_jail.verdicts import Limits
+lazy from pytest_jail.sandbox.monitor.orders import Duties, Monitor, Reading
 
 _UNUSED = Counters()
 
@@ -27,7 +31,7 @@ class Metered:
         #: Whether anything has run in it, so that its counters may be above zero.
         self.used = False
         self._lock = _thread.RLock()
-        self._processes: list[Process] = []
+        self._monitor: Monitor | None = None
         self._earlier_peak = 0
         self._readers: list[ref[object]] = []
 
@@ -35,6 +39,41 @@ class Metered:
     def pid(self) -> int:
         """The init's pid on the host."""
         return int(host.fields(f"/proc/self/fdinfo/{self._pidfd}")["Pid"])
+
+    # The monitor
+
+    def _unmetered(self) -> tuple[bool, bool]:
+        """Whether no cgroup counts its memory, and its tasks."""
+        return "memory" not in self.cgroups.fds, "pids" not in self.cgroups.fds
+
+    def _engage(self, monitor: Monitor, duties: Duties, fds: Sequence[int]) -> None:
+        self._monitor = monitor
+        self._tell("open", *duties, fds=fds)
+        self._tell_limits(self.limits)
+
+    def _tell_limits(self, limits: Limits) -> None:
+        self._tell("limits", limits.memory_bytes, limits.pids, limits.disk_bytes)
+
+    def _tell(self, verb: str, *values: object, fds: Sequence[int] = ()) -> None:
+        if self._monitor:
+            try:
+                self._monitor.tell(self.name, verb, *values, fds=fds)
+            except OSError as error:
+                raise JailError(f"cannot reach the jail's monitor: {error.strerror}") from None
+
+    def _ask(self, verb: str) -> Any:
+        """Raises OSError, as reading a cgroup does."""
+        assert self._monitor
+        return self._monitor.ask(self.name, verb)
+
+    def _let_go(self) -> None:
+        with contextlib.suppress(JailError):
+            self._tell("close")
+
+    def reading(self) -> Reading:
+        return Reading(*self._ask("read"))
+
+    # Counters
 
     def counters(self) -> Counters:
         """The peak is that of the jail's whole life."""
@@ -46,25 +85,21 @@ class Metered:
     def recent_counters(self) -> Counters:
         """The peak is that since it was last reset."""
         counters = self.cgroups.counters(self.name, self.limits)
-        if not self.is_estimated:
+        if self._monitor is None:
             return counters
-        if "cpuacct" not in self.cgroups.fds:
-            counters = counters._replace(cpu_seconds=estimates.cpu_seconds(self.pid))
-        if "memory" not in self.cgroups.fds:
-            memory = estimates.memory_bytes(self.pid)
-            peaks = (estimates.peak_bytes(pid) - it.inherited_bytes for pid, it in self._running().items())
-            counters = counters._replace(memory_bytes=memory, peak_memory_bytes=max([memory, *peaks]))
-        return counters
-
-    def _running(self) -> dict[int, Process]:
-        return {it.host_pid: it for it in self._processes if it.host_pid and it.returncode is None}
+        seen = self.reading()
+        return counters._replace(
+            memory_bytes=max(counters.memory_bytes, seen.memory_bytes),
+            peak_memory_bytes=max(counters.peak_memory_bytes, seen.peak_memory_bytes),
+            cpu_seconds=counters.cpu_seconds if "cpuacct" in self.cgroups.fds else seen.cpu_seconds,
+            oom_kills=counters.oom_kills + seen.oom_kills,
+            at_memory_limit=counters.at_memory_limit or seen.oom_kills > 0,
+            refused_forks=counters.refused_forks + seen.refused_forks,
+        )
 
     def _reset_peak(self) -> bool:
-        if "memory" in self.cgroups.fds:
-            return self.cgroups.reset_peak(self.name)
-        for pid in self._running():
-            estimates.reset_peak(pid)
-        return True
+        self._tell("reset")
+        return "memory" not in self.cgroups.fds or self.cgroups.reset_peak(self.name)
 
     def begin_measuring(self, reader: object, *, first: bool) -> tuple[Counters, bool]:
         """The counters to start from, and whether the cgroup's peak will be that of what follows.
@@ -86,13 +121,14 @@ class Metered:
 
     def pids(self) -> list[int]:
         """The host's pids of all its processes but the init."""
-        members = self.cgroups.members(self.name)
-        return [*(census.descendants(self.pid, None) if members is None else members)]
+        if (members := self.cgroups.members(self.name)) is not None:
+            return members
+        try:
+            return self.reading().pids
+        except OSError:  # the verdict will say so
+            return []
 
     def processes(self, but: Process | None = None) -> tuple[str, ...]:
         """The command lines of the first few processes, made printable."""
-        spared = but.host_pid if but else None
-        if (pids := self.cgroups.members(self.name)) is None:
-            pids = census.descendants(self.pid, spared)
-        others = [pid for pid in pids if pid != spared]
+        others = [pid for pid in self.pids() if but is None or pid != but.host_pid]
         return census.command_lines(others) if others else ()

@@ -7,16 +7,15 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from pytest_jail.errors import JailError
+from pytest_jail.errors import HostError, JailError
 from pytest_jail.native import linux, portable, requests
 from pytest_jail.native.steps import MOST_RECEIVED, Program, call
 from pytest_jail.sandbox import network
-from pytest_jail.sandbox.cgroups import estimates
 from pytest_jail.sandbox.host.failures import failure, step_failure
 from pytest_jail.sandbox.limits import limits_for, require
 from pytest_jail.sandbox.metering import Metered
 from pytest_jail.sandbox.plan import NAME, Order, Plan
-from pytest_jail.sandbox.processes import entry
+from pytest_jail.sandbox.processes import census, entry
 from pytest_jail.sandbox.processes.descriptors import NOTHING_KEPT, Kept
 from pytest_jail.sandbox.processes.init import PATIENCE_MILLISECONDS, Init, is_readable
 from pytest_jail.sandbox.processes.process import Process
@@ -24,10 +23,13 @@ from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import Settings
 from pytest_jail.values import Service
 from pytest_jail.verdicts import Limits
+lazy from pytest_jail.sandbox.monitor.orders import Duties, Monitor
 lazy from pytest_jail.sandbox.network.gates import Forwarder, Gates
 
 _EMPTY = requests.encode(requests.EMPTY)
-_KILL_ALL = Program([call("kill", -1, linux.SIGKILL, tolerate=[errno.ESRCH])])
+_START_KILLING = requests.encode(requests.EMPTY, value=1)
+#: In a fork: what its parent closes.
+_left_behind: list[object] = []
 #: A file's times come from a clock that lags by up to this much.
 _COARSEST_TICK_NS = 20_000_000
 _PLACEHOLDER = NAME.encode()
@@ -46,6 +48,7 @@ class Runtime(Protocol):
 
     def release(self, plan: Plan) -> None: ...
     def forwarder(self) -> Forwarder: ...
+    def monitor(self) -> Monitor: ...
 
 
 class OpenJail(Metered):
@@ -55,12 +58,18 @@ class OpenJail(Metered):
         super().__init__(plan.cgroups, order.name, order.limits)
         self.spec, self.settings = spec, spec.settings
         self.hostname = spec.settings.hostname or order.name
-        self.home = plan.home
+        self.isolation = plan.spec.settings.isolation or "namespaces"
+        #: Without namespaces, the folder that holds all that it writes.
+        self.folder = ""
+        #: Its home, and the folder that holds its ``tmp``. Any jail of its kind can be given these paths.
+        self.home, self.top = plan.home, plan.folder or "/"
         self.paused = False
         self._opened_ns = time.time_ns()
         self._plan, self._init, self._runtime = plan, Init(order.socket), runtime
         self._owner = os.getpid()
         self._fds: list[int] = []
+        self._entry_fds = [*plan.entry.cgroup_fds]
+        self._processes: list[Process] = []
         self._keeps_descriptors = False
         self._gates: Gates | None = None
         self._root: int | None = None
@@ -70,9 +79,7 @@ class OpenJail(Metered):
             self._fds += reply.fds
             if reply.kind != requests.DONE:
                 raise step_failure(order.steps, reply, "create namespaces")
-            if len(reply.fds) < 2:
-                raise failure("open another jail", "", errno.EMFILE)
-            self._pidfd, self._layer, *self._taps = reply.fds
+            self._take_over(reply.fds)
             if limits != order.limits:
                 self._set_limits(limits)
             if self.settings.connect or self.settings.publish:
@@ -81,6 +88,22 @@ class OpenJail(Metered):
         except BaseException:
             self.close()
             raise
+
+    def _take_over(self, fds: tuple[int, ...]) -> None:
+        """The init has built the jail, and given these back."""
+        if len(fds) < 2:
+            raise failure("open another jail", "", errno.EMFILE)
+        self._pidfd, self._layer, *self._taps = fds
+        if any(self._unmetered()) or self.is_estimated:
+            self._engage(self._runtime.monitor(), Duties(*self._unmetered()), [self._layer])
+            self._tell("root", self.pid, fds=[self._pidfd])
+
+    def _engage(self, monitor: Monitor, duties: Duties, fds: Sequence[int]) -> None:
+        super()._engage(monitor, duties, fds)
+        self._entry_fds += [monitor.socket.fileno()] * self._plan.entry.asks_monitor
+
+    def _fill_in(self, code: bytes) -> bytes:
+        return code.replace(_PLACEHOLDER, self.name.encode())
 
     def __enter__(self) -> OpenJail:
         return self
@@ -93,6 +116,7 @@ class OpenJail(Metered):
         with self._lock:
             if self._init.closed or os.getpid() != self._owner:
                 return
+            self._let_go()
             # The last process to close the jail's files pays for freeing them. Close ours first, so that the
             # helper does.
             while self._fds:
@@ -109,6 +133,18 @@ class OpenJail(Metered):
     @property
     def is_closed(self) -> bool:
         return self._init.closed
+
+    @property
+    def address(self) -> bytes:
+        """What a fork needs to know of it: nothing, or that it is monitored, and then its folder."""
+        return b"!" + os.fsencode(self.folder) if self._monitor else b""
+
+    def require_namespaces(self, wish: str) -> None:
+        if self.folder:
+            raise HostError(
+                f'{wish} needs namespaces, and the isolation is "{self.isolation}". '
+                "Fix: `pytest-jail doctor` says what would bring them back."
+            )
 
     # Ports
 
@@ -144,9 +180,13 @@ class OpenJail(Metered):
         from pytest_jail.sandbox.mounts import host_libraries
         from pytest_jail.sandbox.processes import forking
 
-        process = self.invite(lambda request, passed: forking.fork(request, passed, env), cwd, fds, keep)
-        if process is None and self.settings.rootfs:
-            host_libraries.load_host_libraries()
+        process = self.invite(
+            lambda request, passed: forking.fork(request, passed, env), cwd, fds, keep, None
+        )
+        if process is None:
+            forking.move_into(self.address)
+            if self.settings.rootfs:
+                host_libraries.load_host_libraries()
         return process and self.admit(process)
 
     def invite(
@@ -155,9 +195,9 @@ class OpenJail(Metered):
         cwd: str,
         fds: Mapping[int, int],
         keep: Kept = NOTHING_KEPT,
-        note: bytes = b"",
+        note: bytes | None = b"",
     ) -> Process | None:
-        """Ask for a fork, which is of no use before ``admit``. ``note`` is for its Python.
+        """Ask for a fork, which is of no use before ``admit``. ``note`` is for a fork server's Python.
 
         ``forker`` carries the request out, or sends it on. If it returns True, this is the fork.
         """
@@ -169,22 +209,26 @@ class OpenJail(Metered):
             ours, theirs = requests.socket_pair(with_sender=True)
             process = self._adopt(ours, 0)
             process.steps = before, after
-            cgroup = self.cgroups.birthplace(self.name)
-            is_fork = None
-            try:
-                flags = way.namespaces | (0 if cgroup is None else requests.BORN_IN_CGROUP)
-                joining = before.code.replace(_PLACEHOLDER, self.name.encode())
-                passed = [theirs.fileno(), *way.cgroup_fds, *fds.values(), ours.fileno()]
-                passed += (self._init.socket.fileno(), self._pidfd, self._pidfd if cgroup is None else cgroup)
-                is_fork = forker(requests.encode(requests.FORK, joining, after.code, note, flags), passed)
-            finally:
-                if is_fork:  # its number may be another file's by now
-                    theirs.detach()
-                else:
-                    theirs.close()
-                    if cgroup is not None:
-                        os.close(cgroup)
-        return None if is_fork else process
+            with contextlib.ExitStack() as passing:
+                passing.callback(theirs.close)
+                flags, last = self._way_in(passing, note is None)
+                passed = [theirs.fileno(), *self._entry_fds, *fds.values(), ours.fileno(), *last]
+                first, second, third = map(self._fill_in, (before.code, after.code, note or b""))
+                if forker(requests.encode(requests.FORK, first, second, third, flags), passed):
+                    _left_behind.append(passing.pop_all())  # their numbers may be other files' by now
+                    return None
+        return process
+
+    def _way_in(self, passing: contextlib.ExitStack, is_direct: bool) -> tuple[int, list[int]]:
+        """A request's flags and its last three descriptors, as fork.c takes them."""
+        flags, last = self._plan.entry.namespaces, [self._init.socket.fileno(), self._pidfd]
+        if (cgroup := self._birthplace()) is None:
+            return flags, [*last, self._pidfd]
+        passing.callback(os.close, cgroup)
+        return flags | requests.HAS_LAST, [*last, cgroup]
+
+    def _birthplace(self) -> int | None:
+        return self.cgroups.birthplace(self.name)
 
     def admit(self, process: Process) -> Process:
         """Wait until an invited process is in the jail."""
@@ -198,7 +242,8 @@ class OpenJail(Metered):
         else:
             process.pid, process.host_pid = reply.value, reply.sender
             if self.is_estimated:
-                process.inherited_bytes = estimates.inherited_bytes(reply.sender)
+                process.inherited_bytes = census.inherited_bytes(reply.sender)
+            self._tell("start", process.inherited_bytes, False)
         return process
 
     def spawn(
@@ -219,18 +264,21 @@ class OpenJail(Metered):
         """
         way = self._plan.entry
         umask = way.umask if umask is None else umask
+        if as_init:
+            self.require_namespaces("a command as PID 1")
         with self._lock:
             self._check_room(fds)
             program = way.for_command(
                 tuple(argv), tuple(env.items()), cwd, tuple(fds), umask, terminal, as_init, not self.used
             )
-            code = program.code.replace(_PLACEHOLDER, self.name.encode())
+            code = self._fill_in(program.code)
+            self._tell("start", 0, as_init)
             ours, theirs = requests.socket_pair()
             try:
                 with contextlib.ExitStack() as stack:
                     stack.callback(theirs.close)
-                    passed, birthplace = [theirs.fileno(), *way.cgroup_fds, *fds.values()], -1
-                    if not as_init and (cgroup := self.cgroups.birthplace(self.name)) is not None:
+                    passed, birthplace = [theirs.fileno(), *self._entry_fds, *fds.values()], -1
+                    if not as_init and (cgroup := self._birthplace()) is not None:
                         stack.callback(os.close, cgroup)
                         passed[1], birthplace = cgroup, 1
                     self._init.send(
@@ -293,19 +341,29 @@ class OpenJail(Metered):
                 return
             slowed = (self.limits.cpus or 1) < 1
             if self.paused:
-                self._signal(-1, linux.SIGKILL)
+                self._start_killing()
                 self.resume()
             if slowed:  # dying takes CPU time too
-                self._signal(-1, linux.SIGKILL)
+                self._start_killing()
                 self._write_limits(self.limits, self.limits._replace(cpus=None))
-            if self._init.replaced:
-                self._signal(1, linux.SIGKILL)
-                is_readable(self._pidfd, PATIENCE_MILLISECONDS)
-            else:
-                self._init.send(_EMPTY)
-                self._init.reply()
+            self._kill_everything()
             if slowed:
                 self._write_limits(self.limits._replace(cpus=None), self.limits)
+
+    def _start_killing(self) -> None:
+        if self._init.replaced:
+            self._signal(1, linux.SIGKILL)
+        else:
+            self._init.send(_START_KILLING)
+            self._init.reply()
+
+    def _kill_everything(self) -> None:
+        if self._init.replaced:
+            self._signal(1, linux.SIGKILL)
+            is_readable(self._pidfd, PATIENCE_MILLISECONDS)
+        else:
+            self._init.send(_EMPTY)
+            self._init.reply()
 
     def dismiss(self) -> None:
         """Like ``kill``, but wait only if a dying process could still hold something of the host's.
@@ -318,7 +376,7 @@ class OpenJail(Metered):
             self.kill()
         else:
             with self._lock:
-                self._init.run(_KILL_ALL)
+                self._start_killing()
 
     def pause(self) -> None:
         self._freeze(True)
@@ -342,16 +400,20 @@ class OpenJail(Metered):
 
     def _set_limits(self, limits: Limits) -> None:
         self._write_limits(self.limits, limits)
+        self._tell_limits(limits)
         resized, self.limits = (
             limits.disk_bytes != self.limits.disk_bytes,
             limits._replace(disk_bytes=self.limits.disk_bytes),
         )
         if resized:
-            self._init.resize(self._layer, self._plan.disk_options(limits))
+            self._resize(limits)
             self.limits = limits
 
+    def _resize(self, limits: Limits) -> None:
+        self._init.resize(self._layer, self._plan.disk_options(limits))
+
     def _write_limits(self, old: Limits, new: Limits) -> None:
-        for write in self.cgroups.writes(old, new):
+        for write in self.cgroups.changes(old, new):
             try:
                 self.cgroups.apply(self.name, write)
             except OSError as error:
@@ -361,8 +423,16 @@ class OpenJail(Metered):
     # Looking at it
 
     def refused_ports(self) -> set[int]:
-        """Since the last call. Empty unless the spec is ``tapped``."""
+        """Since the last call. Empty unless the spec ``holds_pytest``."""
         return {port for tap in self._taps for port in network.refused_ports(tap)}
+
+    def went_abroad(self) -> bool:
+        """Whether it has tried to reach another host, a name server included."""
+        return bool(network.unroutable_packets(self.pid))
+
+    def waiting_times(self, pid: int) -> str:
+        """The path of a process's ``schedstat``."""
+        return f"/proc/self/fd/{self.root()}/proc/{pid}/schedstat"
 
     def predates(self, path: str) -> bool:
         """Whether the host's file at ``path`` may be newer than this jail.

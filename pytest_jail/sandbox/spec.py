@@ -42,8 +42,10 @@ class Spec(NamedTuple):
     sharers: int = 1
     #: The jail will be paused or have its limits changed, so it needs every cgroup controller.
     adjustable: bool = False
-    #: Note the connections that the jail's loopback refuses: see network.py.
-    tapped: bool = False
+    #: It is for a fork of pytest. The connections that it is refused are noted, for hints.
+    holds_pytest: bool = False
+    #: Files are copied to it at the paths that they have outside.
+    shares_temporary_files: bool = False
     #: A delegated cgroup to create jails under, in place of the caller's own.
     cgroup: str | None = None
     layout: Layout | None = None

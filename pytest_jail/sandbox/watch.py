@@ -180,6 +180,8 @@ class Watch:
         self._next_sample = monotonic() + self._sample_interval(used)
         if counters.oom_kills > self._before.oom_kills:
             self._fire(Verdict.OOM)
+        elif self._disk_was_full and self.jail.folder:
+            self._fire(Verdict.CRASHED)
         elif used >= (self.jail.limits.cpu_seconds or float("inf")):
             self._fire(Verdict.CPU_TIME)
 
@@ -277,6 +279,8 @@ class Watch:
             cause = Verdict.PIDS, f"too many processes and threads: limit {limits.pids}"
         elif self._disk_was_full:
             cause = Verdict.DISK, f"out of disk space: limit {format_size(limits.disk_bytes or 0)}"
+            if self.jail.folder:  # no write could be refused, so the monitor has killed it
+                return Verdict.CRASHED, f"crashed: killed ({cause[1]})"
         if not completed:
             return Verdict.CRASHED, f"crashed: {_ending(ended)}" + (f" ({cause[1]})" if cause else "")
         throttled = usage.throttled_periods >= 2 and usage.throttled_seconds >= 0.05 * usage.wall_seconds

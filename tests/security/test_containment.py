@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 from support import filters
-from support.callers import mount
-from support.host import program
+from support.callers import mount, open_the_way_to_python
+from support.host import program, require
 from support.runs import PYTEST, quiet_environment
 
 from pytest_jail.native.linux import MS_BIND
@@ -17,10 +17,11 @@ from pytest_jail.native.linux import MS_BIND
 CASES = Path(__file__).with_name("containment")
 
 
-def lay_out(base):
+def lay_out(base, isolation):
     shutil.copytree(CASES, base / "project", ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(filters.__file__, base / "project")
-    (base / "project/conftest.py").write_text("from canaries import host\n")
+    (base / "project/conftest.py").write_text("from canaries import host\nfrom expectations import *\n")
+    (base / "project/isolation").write_text(isolation)
     (base / "project/pytest.ini").write_text("[pytest]\npython_files = cases_*.py works_*.py\n")
     for name in ("home", "neighbour", "shown", "library", "tmp", "etc/mounted"):
         (base / name).mkdir(parents=True)
@@ -32,17 +33,21 @@ def lay_out(base):
     (packages / "outer.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
 
 
-def run(caller, base, *arguments):
+def run(caller, base, *arguments, isolation="namespaces", cgroups=True):
     def replace_etc():
         mount(base / "etc", "/etc", flags=MS_BIND)
         mount("tmpfs", "/etc/mounted", "tmpfs", options="mode=755")
+        if isolation == "user":
+            base.chmod(0o755)
+            open_the_way_to_python(base)
 
-    lay_out(base)
+    lay_out(base, isolation)
     caller.own(base)
     env = quiet_environment(
         HOME=base / "home", TMPDIR=base / "tmp", PYTHONPATH=base / "library", CANARY_TOKEN="canary-secret"
     )
     options = [f"--log-file={base}/pytest.log", f"--jail-report={base}/report.json", "--tb=short"]
+    options.append(f"--jail-isolation={isolation}")
     done = caller.run(
         [
             base / "venv/bin/python",
@@ -56,6 +61,7 @@ def run(caller, base, *arguments):
         env=env,
         prepare=replace_etc if caller.uid == 0 else None,
         start_new_session=True,
+        cgroups=cgroups,
     )
     print(done.stdout, done.stderr)
     assert done.returncode == 0
@@ -67,6 +73,21 @@ def run(caller, base, *arguments):
 def test_each_guard_holds_and_each_control_gets_through(caller, tmp_path):
     jailed = run(caller, tmp_path, "-k", "cases_ or works_settings")
     assert sum(name.endswith("[guarded]") for name in jailed) >= 70
+
+
+@pytest.mark.guest
+def test_landlock_holds_too(caller, tmp_path):
+    """An ordinary user goes without a cgroup, wherever one has to be given to it."""
+    jailed = run(caller, tmp_path, "-k", "cases_", isolation="landlock", cgroups=caller.uid == 0)
+    assert sum(name.endswith("[guarded]") for name in jailed) >= 90
+
+
+@pytest.mark.guest
+@pytest.mark.parametrize("caller", ["root"], indirect=True)
+def test_a_spare_uid_holds_too(caller, tmp_path):
+    require(caller.uid == 0, "only root has spare uids")
+    jailed = run(caller, tmp_path, "-k", "cases_", isolation="user")
+    assert sum(name.endswith("[guarded]") for name in jailed) >= 90
 
 
 def test_ordinary_tools_work(caller, tmp_path):

@@ -57,12 +57,17 @@ def _open_the_way(paths):
         os.close(fd)
 
 
+def open_the_way_to_python(*more):
+    project, tests = Path(pytest_jail.__file__).parent.parent, Path(__file__).parent.parent
+    _open_the_way([sys.prefix, sys.base_prefix, Path(sys._home or sys.prefix).parent, project, tests, *more])
+
+
 class Caller:
     def __init__(self, kind, basetemp, home):
         self.kind = kind
         self.uid = ORDINARY_UID if kind == "rootless" and os.geteuid() == 0 else os.geteuid()
         self.home = home
-        self._basetemp = basetemp
+        self.basetemp = basetemp
         location = discovery.locate()
         self.cgroups = [Path(it) for it in dict.fromkeys(location.directories.values())]
         self._has_own_cgroups = os.geteuid() == 0 and location.version == "v1"
@@ -80,7 +85,7 @@ class Caller:
         if self.uid != os.geteuid():
             subprocess.run(["chown", "-hR", f"{self.uid}:{self.uid}", path], check=True)
             for parent in Path(path).parents:
-                if parent.is_relative_to(self._basetemp):
+                if parent.is_relative_to(self.basetemp):
                     parent.chmod(parent.stat().st_mode | 0o011)
         return path
 
@@ -91,17 +96,7 @@ class Caller:
         if prepare or self.uid != os.geteuid():
             enter_private_mounts()
         if self.uid != os.geteuid():
-            project = Path(pytest_jail.__file__).parent.parent
-            _open_the_way(
-                [
-                    sys.prefix,
-                    sys.base_prefix,
-                    Path(sys._home or sys.prefix).parent,
-                    project,
-                    Path(__file__).parent.parent,
-                    self._basetemp,
-                ]
-            )
+            open_the_way_to_python(self.basetemp)
         if prepare:
             prepare()
         os.chdir(os.getcwd())

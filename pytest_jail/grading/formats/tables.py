@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 from pytest_jail.grading.sheets import FORGEABLE, VERSION, Answer, Sheet
 from pytest_jail.text import printable
 
-_NOT_GRADED = "Not graded, because of a failure on the grader's side. This is not a score of zero."
+NOT_GRADED = "Not graded, because of a failure on the grader's side. This is not a score of zero."
 
 
 def _cell(text: str) -> str:
@@ -56,7 +56,7 @@ def lines(sheets: Mapping[str, Sheet]) -> str:
 
 
 def _preface(sheet: Sheet) -> list[str]:
-    return [_NOT_GRADED] if sheet.trouble else [*[FORGEABLE] * sheet.forgeable, *sheet.notes]
+    return [NOT_GRADED] if sheet.trouble else [*[FORGEABLE] * sheet.forgeable, *sheet.notes]
 
 
 def _comment(answer: Answer) -> str:
@@ -101,7 +101,7 @@ def junit(name: str, sheet: Sheet) -> str:
     for key, value in {"version": VERSION, "status": sheet.status, "forgeable": sheet.forgeable}.items():
         add(properties, "property", name=f"jail.{key}", value=str(value).lower())
     if sheet.trouble:
-        add(add(suite, "testcase", classname=name, name="grading"), "error", message=_NOT_GRADED)
+        add(add(suite, "testcase", classname=name, name="grading"), "error", message=NOT_GRADED)
     for title, answer in zip(sheet.titles(), sheet.answers, strict=True):
         file, _, test = printable(title).partition("::")
         # Hidden tests show no time: a submission could encode their input in how long it runs.

@@ -76,7 +76,8 @@ class FreshJails:
         return self.spec
 
     def connect(self) -> Connection:
-        return Connection(open_jail(self.spec), allowance=ALLOWANCE)
+        spec = self.spec._replace(shares_temporary_files=True) if self._temporary else self.spec
+        return Connection(open_jail(spec), allowance=ALLOWANCE)
 
     def judged(self, node: Any, report: Any, outcome: Outcome) -> None:
         """Called with the report that carries a verdict: a test's, or a collector's for an import."""

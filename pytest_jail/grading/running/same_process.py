@@ -11,7 +11,7 @@ from pytest_jail.grading.running.solution_run import SolutionRun
 from pytest_jail.grading.sheets import Finding
 from pytest_jail.remote.connection import Connection
 from pytest_jail.remote.errors import CannotCross, Misbehaved
-from pytest_jail.remote.session import FOLDER, Session
+from pytest_jail.remote.session import Session
 from pytest_jail.remote.submission_files import Files
 from pytest_jail.sandbox.runtime import open_jail
 from pytest_jail.text import printable
@@ -44,7 +44,7 @@ class SameProcess(SolutionRun):
         content = {f"{folder}/{name}": it for name, it in (own | given).items()} | {"pytest.ini": b""}
         while True:
             self._running = ""
-            self._one_jail(content, f"{FOLDER}/{folder}", wanted)
+            self._one_jail(content, folder, wanted)
             if wanted is None or self._running not in wanted:
                 return
             # After a kill, the tests that remain get a fresh jail.

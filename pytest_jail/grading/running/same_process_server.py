@@ -1,5 +1,6 @@
 """``--same-process``, inside the jail: pytest runs the tests with the submission imported beside them."""
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -31,7 +32,7 @@ class _QuietSetUp:
 def _test(
     root: str, target: str, wanted: list[str] | None, left_out: tuple[str, ...], seed: int, emit: Any
 ) -> str:
-    sys.path[0] = root
+    sys.path[0] = root = os.path.abspath(root)
     try:
         runner.run_tests(
             root,

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import pytest
 
-from pytest_jail.internals import MODULES, reports
+from pytest_jail.internals import MODULES, fixtures, reports
 from pytest_jail.plugin.channel import messages, relays, standins
 from pytest_jail.plugin.channel.link import Link, Message
 from pytest_jail.plugin.channel.output import Streams
@@ -22,6 +22,7 @@ from pytest_jail.plugin.compat import pools
 from pytest_jail.plugin.compat.coverage import CoverageSender
 from pytest_jail.plugin.files.open_files import shared_files
 from pytest_jail.plugin.losses.probe import Probe
+from pytest_jail.sandbox.processes import forking
 lazy from pytest_jail.plugin.holdings.stand_ins import StandIns
 
 __tracebackhide__ = True
@@ -60,6 +61,8 @@ class Sender:
     def arrive(self, withheld: frozenset[bytes]) -> None:
         """This process is now the jail's own, and has its variables."""
         self.probe.watch_variables(withheld)
+        if forking.own_folder:
+            fixtures.move_base_temp(self._config, f"{forking.own_folder}/tmp/pytest")
         if self._plan and self._plan.replacements:
             self.stand_ins = StandIns(self._plan.replacements)
         if self._plan and (self._plan.thread_pools or "multiprocessing" in MODULES):
@@ -132,7 +135,9 @@ class Sender:
             message = messages.Passed(str(report.when), report.duration, report.start, report.stop)
         self.streams.flush()
         # A subprocess may have been killed for memory. Waiting lets pytest see that, in this very phase.
-        if (faults := _getrusage(resource.RUSAGE_CHILDREN).ru_minflt) != self._subprocess_faults:
+        # The monitor must also get to see a test's memory and files before they go with its process.
+        faults = _getrusage(resource.RUSAGE_CHILDREN).ru_minflt
+        if faults != self._subprocess_faults or (forking.is_monitored and report.when == "call"):
             self._subprocess_faults = faults
             self.link.ask(message)
         else:

@@ -10,6 +10,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+lazy import fcntl
 
 import pytest
 
@@ -203,10 +204,10 @@ def _thread_ids() -> frozenset[int]:
 
 def _may_share(fd: int, same_inode_as_own: bool) -> bool:
     try:
-        status = os.fstat(fd)
+        status, names_a_path = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_PATH
     except OSError:  # another thread closed it
         return False
-    if stat.S_ISDIR(status.st_mode) or status.st_rdev == _CONTROLLING_TERMINAL:
+    if names_a_path or stat.S_ISDIR(status.st_mode) or status.st_rdev == _CONTROLLING_TERMINAL:
         return False
     # Every epoll and eventfd has the same inode.
     return not same_inode_as_own or os.readlink(f"/proc/self/fd/{fd}").startswith("anon_inode:")

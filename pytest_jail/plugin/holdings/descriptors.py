@@ -145,7 +145,10 @@ class _Sorter:
             return Descriptor(Kind.RENEWED)
         if name.startswith(("anon_inode:", "pidfd:")):
             what = name.partition(":")[2].strip("[]")
-            return Descriptor(Kind.RENEWED if "pidfd" in name else Kind.STREAM, f"an {what} descriptor")
+            return Descriptor(
+                Kind.RENEWED if "pidfd" in name or "landlock" in name else Kind.STREAM,
+                f"an {what} descriptor",
+            )
         if stat.S_ISSOCK(status.st_mode):
             return self._socket(fd)
         if stat.S_ISFIFO(status.st_mode):

@@ -13,6 +13,7 @@ from typing import Any
 import pytest
 
 from pytest_jail.native._native import lib
+from pytest_jail.sandbox.processes import forking
 
 MOST_NOTED = 100
 _MOST_GATHERED = 20_000
@@ -188,6 +189,13 @@ class Probe:
             try:
                 if missing := _missing(error):
                     notes["paths"] = missing
+                if forking.own_folder:
+                    named = (
+                        it
+                        for it in _blamed(error, PermissionError)
+                        if isinstance(it, str | bytes | os.PathLike)
+                    )
+                    notes["refused"] = [os.path.abspath(os.fsdecode(it)) for it in named]
             except Exception:  # the test has patched os.path, or its exception's text cannot be had
                 pass
             if addresses := [it[:2] for it in list(_addresses) if type(it) is tuple and type(it[1]) is int]:
@@ -198,7 +206,9 @@ class Probe:
 def _missing(error: BaseException | None) -> list[str]:
     """The paths that were looked for and are not there, the likeliest causes of ``error`` first."""
     named = [
-        it for it in (*_blamed(error), *_addresses, *_paths) if isinstance(it, str | bytes | os.PathLike)
+        it
+        for it in (*_blamed(error, FileNotFoundError), *_addresses, *_paths)
+        if isinstance(it, str | bytes | os.PathLike)
     ]
     paths = [path for path in map(os.fsdecode, named) if path and "\0" not in path]
     programs = [os.path.join(it, path) for path in paths if "/" not in path for it in os.get_exec_path()]
@@ -207,13 +217,23 @@ def _missing(error: BaseException | None) -> list[str]:
     candidates = dict.fromkeys(map(os.path.abspath, (*paths, *programs, *modules)))
     # The host's socket can be seen in a folder that the jail shows, but it refuses the jail.
     sockets = [os.path.abspath(it) for it in _addresses if type(it) is str and it and "\0" not in it]
-    return [*sockets, *(path for path in candidates if not os.path.lexists(path))][: MOST_NOTED * 20]
+    return [*sockets, *(path for path in candidates if _is_out_of_reach(path))][: MOST_NOTED * 20]
 
 
-def _blamed(error: BaseException | None) -> Iterator[object]:
+def _is_out_of_reach(path: str) -> bool:
+    """Without namespaces, a file that is kept from the jail is there, but cannot be read."""
+    if forking.own_folder and os.path.isfile(path):
+        try:
+            os.close(os.open(path, os.O_RDONLY))
+        except PermissionError:
+            return True
+    return not os.path.lexists(path)
+
+
+def _blamed(error: BaseException | None, kind: type[OSError]) -> Iterator[object]:
     for _ in range(10):
         if error is None:
             return
-        if isinstance(error, FileNotFoundError):
-            yield error.filename
+        if isinstance(error, kind):
+            yield from (error.filename, error.filename2)
         error = error.__cause__ or error.__context__

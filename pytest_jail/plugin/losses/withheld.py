@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from pytest_jail.plugin.plain.shapes import Either, Raw, conform, harmless
-from pytest_jail.sandbox import network
 from pytest_jail.sandbox.host import within
 from pytest_jail.sandbox.mounts.view import SYSTEM_DIRECTORIES
 from pytest_jail.sandbox.open_jail import OpenJail
@@ -24,6 +23,7 @@ _PATH = re.compile(r"""['"](/[^'"\n]{1,4000})['"]|(?<![\w/.])((?:/[\w.+@=-]+){2,
 _NO_NETWORK = re.compile(
     rf"\[Errno (?:{errno.ENETUNREACH}|-[235])\]|Network is unreachable|failure in name resolution"
 )
+_REFUSED = re.compile(r"Permission denied|unable to open database file|readonly database")
 #: No mount would make these the host's.
 _NEVER_THE_HOSTS = ("/proc", "/sys", "/dev/fd", "/dev/pts")
 
@@ -37,6 +37,8 @@ class Withheld:
         self._names = names
         self._variables: dict[str, str | None] = {}
         self._paths: list[str] = []
+        #: Without namespaces: the paths of its PermissionErrors.
+        self._refused: list[str] = []
         self._addresses: set[tuple[str, int]] = set()
         self._ports: set[int] = set()
         self.is_offline = False
@@ -47,6 +49,7 @@ class Withheld:
             if self._is_withheld(name):
                 self._variables[name] = self._variables.get(name) or place
         self._paths = [*conform(notes.get("paths", []), [Raw]), *self._paths][:_MOST_PATHS]
+        self._refused = [*conform(notes.get("refused", []), [Raw]), *self._refused][:_MOST_PATHS]
         self._addresses.update(conform(notes.get("addresses", []), [(Either(str, bytes), int)]))
 
     def listen(self) -> None:
@@ -85,9 +88,11 @@ class Withheld:
         """Why a test that has ``word`` skipped or xfailed is an error instead, if it is."""
         variables = {*self._variables, *filter(self._is_withheld, _WORD.findall(reason))}
         paths, ports = self._hosts_paths(reason), self._hosts_services(reason)
+        if not paths and (refusal := self._refused_writes(reason)):
+            return "\n".join([f"the test {word} after its jail refused a change: {reason}", refusal])
         if not (variables or paths or ports):
             self.is_offline = self._settings.network != "host" and bool(
-                _NO_NETWORK.search(reason) or network.unroutable_packets(self._jail.pid)
+                _NO_NETWORK.search(reason) or self._jail.went_abroad()
             )
             return None
         things = [
@@ -104,7 +109,9 @@ class Withheld:
         """For a failure with this traceback: what may have caused it, and the setting that helps."""
         variables = {*self._variables, *filter(self._is_withheld, _QUOTED_VARIABLE.findall(evidence))}
         ports = self._hosts_services(evidence)
-        lines = list(self._ways_in(variables, self._hosts_paths(evidence), ports))
+        lines = list(self._ways_in(variables, paths := self._hosts_paths(evidence), ports))
+        if not paths and (refusal := self._refused_writes(evidence)):
+            lines.append(refusal)
         if self._settings.network != "host" and not ports and _NO_NETWORK.search(evidence):
             lines.append(
                 'The jail has no network. Set network="host", or connect=["HOST:PORT"] for one service.'
@@ -115,12 +122,41 @@ class Withheld:
             )
         return lines
 
+    def _refused_writes(self, text: str) -> str | None:
+        """Without namespaces nothing can throw a write away, so it is refused."""
+        own = self._jail.folder
+        paths = [it for it in map(os.path.normpath, self._refused) if "\0" not in it and it.startswith("/")]
+        if own and not paths and _REFUSED.search(text):  # by a program or a library, which names no path
+            paths = [it for it in self._looked_for(text) if within(it, os.getcwd())] or [f"{os.getcwd()}/-"]
+        folders = set()
+        for path in paths if own else ():
+            while not os.path.isdir(path := os.path.dirname(path)):
+                pass
+            if path != "/" and not within(path, own) and os.access(path, os.W_OK):
+                folders.add(path)
+        if not folders:
+            return None
+        mounts = _setting("mounts", [*self._mounts(), *(f"{it}:rw" for it in sorted(folders)[:_MOST_NAMED])])
+        return (
+            f'With isolation="{self._jail.isolation}" a test can write only to tmp_path, its temporary '
+            f"directory and its home. What it writes to a mount is real, and stays. Set {mounts}."
+        )
+
+    def _mounts(self) -> list[str]:
+        return [f"{it.source}:{it.target}{':rw' * it.writable}" for it in self._settings.mounts or ()]
+
     def _hosts_paths(self, text: str) -> list[str]:
         settings, found = self._settings, list[str]()
         kept_out = [it for it in settings.withhold or () if it.startswith("/")]
-        kept_out += [*_NEVER_THE_HOSTS, *(SYSTEM_DIRECTORIES if settings.rootfs else ())]
+        kept_out += [
+            *_NEVER_THE_HOSTS,
+            *[self._jail.folder] * bool(self._jail.folder),
+            *(SYSTEM_DIRECTORIES if settings.rootfs else ()),
+        ]
         for path in self._looked_for(text):
             is_new = path.startswith("/") and not any(within(path, it) for it in (*kept_out, *found))
+            if self._jail.folder and os.path.isdir(path) and path not in self._refused:
+                continue  # it can be passed through
             if is_new and os.path.exists(path) and not (self._jail.shows(path) or _is_socket(path)):
                 found = [*(it for it in found if not within(it, path)), path]
                 if len(found) == _MOST_NAMED:
@@ -129,7 +165,9 @@ class Withheld:
 
     def _looked_for(self, text: str) -> Iterable[str]:
         mentioned = ("".join(groups) for groups in _PATH.findall(text)[:_MOST_PATHS])
-        return dict.fromkeys(os.path.normpath(it) for it in (*self._paths, *mentioned) if "\0" not in it)
+        return dict.fromkeys(
+            os.path.normpath(it) for it in (*self._refused, *self._paths, *mentioned) if "\0" not in it
+        )
 
     def _hosts_services(self, text: str) -> list[Service]:
         """What the test could not connect to, though the host serves it."""
@@ -166,7 +204,7 @@ class Withheld:
             passing = _setting("pass_env", [*(settings.pass_env or ()), *names])
             yield f"{', '.join(names)}: set outside the jail, but not passed in. Set {passing}."
         if paths:
-            mounts = [f"{it.source}:{it.target}{':rw' * it.writable}" for it in settings.mounts or ()]
+            mounts = self._mounts()
             # A device or a FIFO can only be mounted for writing.
             mounts += [it + ":rw" * (not os.path.isfile(it) and not os.path.isdir(it)) for it in paths]
             listed = harmless(", ".join(paths))

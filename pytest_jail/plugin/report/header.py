@@ -6,6 +6,7 @@ import pytest
 
 from pytest_jail.errors import JailError
 from pytest_jail.plugin.config import options
+from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import UNTRUSTED, Settings
 from pytest_jail.text import format_size, printable
 from pytest_jail.verdicts import Limits
@@ -19,14 +20,22 @@ _LIMITS: tuple[tuple[str, Callable[[float], str]], ...] = (
 )
 
 
+def _spec(config: pytest.Config) -> Spec:
+    from pytest_jail.sandbox.runtime import for_untrusted_code
+
+    settings, cgroup = options.run_settings(config), options.flag_path(config, "cgroup")
+    if config.option.jail_untrusted:
+        return Spec(for_untrusted_code(settings, cgroup), cgroup=cgroup)
+    return Spec(settings, sharers=len(options.worker_specs(config)) or 1, holds_pytest=True, cgroup=cgroup)
+
+
 def host_facts(config: pytest.Config) -> dict[str, object]:
     try:
         from pytest_jail.sandbox.runtime import describe_host
 
-        host = describe_host(options.flag_path(config, "cgroup"))
+        return describe_host(_spec(config)).facts()
     except JailError:
-        return {"cgroup": None, "rootless": None}
-    return {"cgroup": host.cgroup, "rootless": host.rootless}
+        return dict.fromkeys(("cgroup", "rootless", "isolation", "memory_enforced_by"))
 
 
 def describe(config: pytest.Config) -> str:
@@ -37,20 +46,18 @@ def describe(config: pytest.Config) -> str:
         subject = f"each {'test' if settings.scope in (None, 'auto') else settings.scope}"
     else:
         subject = "marked tests"
-    workers = options.worker_specs(config)
-    if not all(spec.startswith("popen") and "via=" not in spec for spec in workers):
+    if not all(spec.startswith("popen") and "via=" not in spec for spec in options.worker_specs(config)):
         return f"jail: {subject}, on the workers' hosts; {_enforced(settings, None)}"
     try:
         from pytest_jail.sandbox.runtime import describe_host, describe_limits
-        from pytest_jail.sandbox.spec import Spec
 
-        spec = Spec(settings, sharers=len(workers) or 1, cgroup=options.flag_path(config, "cgroup"))
-        host, limits = describe_host(spec.cgroup), describe_limits(spec)
+        host, limits = describe_host(spec := _spec(config)), describe_limits(spec)
     except JailError as error:
         return printable(f"jail: {subject}; unavailable: {str(error).splitlines()[0]}")
-    cgroup = f"cgroup {host.cgroup}" if host.cgroup else "no cgroup (only rlimits bound memory and processes)"
-    where = f"{cgroup}, {'rootless' if host.rootless else 'root'}"
-    return printable(f"jail: {subject}; {where}; {_enforced(settings, limits)}")
+    lines = [f"jail: {subject}; {host.summary()}; {_enforced(settings, limits)}"]
+    if host.obstacle:
+        lines.append(f"jail: no namespaces, since this host {host.obstacle}")
+    return printable("\n".join(lines))
 
 
 def _enforced(settings: Settings, limits: Limits | None) -> str:

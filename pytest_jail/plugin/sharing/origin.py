@@ -105,4 +105,4 @@ class Origin:
 
 def _environment_inputs(spec: Spec) -> object:
     settings = spec.settings
-    return settings.env, settings.pass_env, settings.withhold, bool(settings.rootfs)
+    return settings.env, settings.pass_env, settings.withhold, bool(settings.rootfs), settings.isolation

@@ -3,6 +3,7 @@
 A zygote prepares this once and is forked into each jail. Nothing here is trusted by the outside.
 """
 
+import _imp
 import _socket
 import _thread
 import importlib
@@ -79,7 +80,7 @@ class Server:
             self._codec.release_sent()
 
     def _start(self, folder: str, seed: int, is_reference: bool, names: tuple[str, ...], *files: Any) -> None:
-        os.makedirs(folder, exist_ok=True)
+        os.makedirs(folder := os.path.abspath(folder), exist_ok=True)
         os.chdir(folder)
         for path, content in zip(files[::2], files[1::2], strict=True):
             if "/" in path:
@@ -118,9 +119,11 @@ class Server:
         def source_to_code(loader: Any, data: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
             if not (type(data) is bytes and str(path).startswith(folder)):
                 return compile_source(loader, data, path, *args, **kwargs)
-            key = source_hash(data + os.fsencode(path))
+            key = source_hash(data + os.fsencode(str(path).removeprefix(folder)))
             if key in known:
-                return marshal.loads(known[key])
+                code = marshal.loads(known[key])
+                _imp._fix_co_filename(code, str(path))  # type: ignore[attr-defined]  # its folder may differ
+                return code
             code = compile_source(loader, data, path, *args, **kwargs)
             self._compiled += key, marshal.dumps(code)
             return code

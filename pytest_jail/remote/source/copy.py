@@ -26,7 +26,7 @@ class SourceCopy:
     def __init__(self, session: Peer, files: Mapping[str, bytes], inside: str) -> None:
         self._session = session
         self.files = files
-        self._inside = inside + "/"
+        self._inside = f"/{inside}/"
         #: Where the copy is, with a final slash, once somebody has asked.
         self.folder = ""
         #: The files that lie among the tests, under the names that the tests know them by.
@@ -42,8 +42,8 @@ class SourceCopy:
 
     def translate(self, path: str) -> str:
         """A path in the jail that names one of the module's Python files, as it is here."""
-        name = path.removeprefix(self._inside)
-        return self._path(name) if name != path and name in self.files and name.endswith(".py") else path
+        name = path.partition(self._inside)[2]
+        return self._path(name) if name in self.files and name.endswith(".py") else path
 
     def name_of(self, path: str) -> str | None:
         """Which of the files a real path here is, if any."""

@@ -51,6 +51,7 @@ def _is_delegated(directory: str) -> bool:
     for name in ("user.delegate", "trusted.delegate"):
         with contextlib.suppress(OSError):
             return os.getxattr(directory, name) == b"1"
-    # Older versions of systemd do not mark a delegated cgroup. If our leaf is there, an earlier run was given
-    # this one.
-    return os.path.isdir(f"{directory}/{leaf.NAME}")
+    from pytest_jail.sandbox.cgroups import systemd
+
+    # Before version 251, systemd does not mark a delegated cgroup. Our leaf shows an earlier run's answer.
+    return os.path.isdir(f"{directory}/{leaf.NAME}") or systemd.says_delegated(directory)

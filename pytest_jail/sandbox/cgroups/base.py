@@ -49,8 +49,11 @@ class Cgroups:
     def check(self, limits: Limits, *, writes_to_host: bool) -> None:
         """Raise if limits that were asked for would not hold, though their controllers are there."""
 
+    def changes(self, old: Limits, new: Limits) -> list[Write]:
+        """What takes a jail's cgroup from one set of limits to another, as far as it has the controllers."""
+        return [it for it in self.writes(old, new) if it.controller in self.fds]
+
     def writes(self, old: Limits, new: Limits) -> list[Write]:
-        """What takes a jail's cgroup from one set of limits to another."""
         return []
 
     def freezer_write(self, frozen: bool) -> Write:

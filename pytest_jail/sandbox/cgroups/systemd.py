@@ -15,6 +15,32 @@ def is_init() -> bool:
         return os.path.isdir("/run/systemd/system")
 
 
+def _run(command: list[str]) -> bytes | None:
+    import subprocess
+
+    # The caller's variables may be missing, as under cron, or name another user's bus, as after su.
+    environment = {"PATH": f"/usr/bin:/bin:{os.environ.get('PATH', '')}".rstrip(":")}
+    environment["XDG_RUNTIME_DIR"] = f"/run/user/{os.geteuid()}"
+    quiet = subprocess.DEVNULL
+    try:
+        return subprocess.check_output(
+            command, env=environment, stdin=quiet, stderr=quiet, timeout=_PATIENCE_SECONDS
+        )
+    except OSError, subprocess.SubprocessError:
+        return None
+
+
+def says_delegated(directory: str) -> bool:
+    """Whether this is the cgroup of a unit with Delegate=yes."""
+    above, _, unit = directory.rpartition("/")
+    manager = "--user" if "/user@" in above else "--system"
+    is_unit = unit.endswith((".service", ".scope")) and not unit.startswith("session-")
+    return (
+        is_unit
+        and _run(["systemctl", manager, "show", "--property=Delegate", "--", unit]) == b"Delegate=yes\n"
+    )
+
+
 def enter_transient_scope() -> bool:
     """Move this process into a fresh delegated scope: the system's for root, else the user's own systemd's.
 
@@ -22,8 +48,6 @@ def enter_transient_scope() -> bool:
     """
     if not is_init():
         return False
-    import subprocess
-
     unit = f"pytest-jail-{os.getpid()}-{os.urandom(4).hex()}.scope"
     manager = "--user" if os.geteuid() else "--system"
     properties = [
@@ -39,20 +63,7 @@ def enter_transient_scope() -> bool:
     ]
     # The request only queues a job. Starting the unit again joins that job and waits for its end.
     wait = ["systemctl", manager, "--no-ask-password", "start", unit]
-    # The caller's variables may be missing, as under cron, or name another user's bus, as after su.
-    environment = {"PATH": f"/usr/bin:/bin:{os.environ.get('PATH', '')}".rstrip(":")}
-    environment["XDG_RUNTIME_DIR"] = f"/run/user/{os.geteuid()}"
-    try:
-        for command in (request, wait):
-            subprocess.run(
-                command,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=_PATIENCE_SECONDS,
-                check=True,
-            )
-    except OSError, subprocess.SubprocessError:
-        pass  # where the process is now is all that counts
+    if _run(request) is not None:  # where the process is afterwards is all that counts
+        _run(wait)
     with open("/proc/self/cgroup", "rb") as file:
         return f"/{unit}\n".encode() in file.read()

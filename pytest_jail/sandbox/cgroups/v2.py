@@ -12,7 +12,6 @@ from pytest_jail.sandbox import host
 from pytest_jail.sandbox.cgroups import discovery, leaf
 from pytest_jail.sandbox.cgroups.base import PERIOD_MICROSECONDS, Cgroups, Counters, Write, disks, value_of
 from pytest_jail.sandbox.host import cleanup
-from pytest_jail.sandbox.host.failures import failure
 from pytest_jail.sandbox.host.owned_directories import OwnedDirectories
 from pytest_jail.verdicts import Limits
 
@@ -42,14 +41,8 @@ class V2(Cgroups):
         self._has_peak = self._has("memory", "memory.peak")
         if self._counts_swap:
             self.apply(".", Write("memory", "memory.swap.max", 0))
-
-    def check(self, limits: Limits, *, writes_to_host: bool) -> None:
-        if (
-            limits.memory_bytes
-            and not self._counts_swap
-            and host.fields("/proc/meminfo")["SwapTotal"] != "0 kB"
-        ):
-            raise failure("limit swap", "", 0)
+        elif host.fields("/proc/meminfo")["SwapTotal"] != "0 kB":  # a jail could outgrow its limit there
+            self.fds.pop("memory", None)
 
     def writes(self, old: Limits, new: Limits) -> list[Write]:
         writes = []

@@ -27,9 +27,9 @@ class ForkServer:
     def invite(
         self, jail: OpenJail, cwd: str, fds: Mapping[int, int], note: bytes = b"", keep: Kept = NOTHING_KEPT
     ) -> Process:
-        """Does not wait: pass the process to ``jail.admit``."""
+        """Does not wait: pass the process to ``jail.admit``. The usual note is the jail's address."""
         try:
-            process = jail.invite(self._send, cwd, fds, keep, note)
+            process = jail.invite(self._send, cwd, fds, keep, note or jail.address)
         except ConnectionError:
             raise JailError(f"the helper process (pid {self._pid}) was killed") from None
         assert process
@@ -78,6 +78,6 @@ class Replica:
 
     def serve(self, env: Mapping[str, str], has_rootfs: bool) -> None:
         """Returns only in a jail."""
-        forking.serve(self._socket.fileno(), env, hooks=True)
+        forking.move_into(forking.serve(self._socket.fileno(), env, hooks=True))
         if has_rootfs:
             load_host_libraries()

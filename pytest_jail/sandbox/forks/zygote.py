@@ -12,6 +12,7 @@ from pytest_jail.errors import JailError
 from pytest_jail.native import portable, requests
 from pytest_jail.sandbox import runtime
 from pytest_jail.sandbox.forks.fork_server import ForkServer
+from pytest_jail.sandbox.host import package_home
 from pytest_jail.sandbox.host.owned_directories import loader_environment
 from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.sandbox.processes.process import Process
@@ -39,8 +40,7 @@ class Zygote:
         with self._lock:
             if self._owner == os.getpid():
                 return
-            home = os.path.abspath(__file__).rsplit("/", __name__.count(".") + 1)[0]
-            places = [home, os.path.dirname(str(_cffi_backend.__file__))]
+            places = [package_home(), os.path.dirname(str(_cffi_backend.__file__))]
             ours, theirs = requests.socket_pair()
             self._errors, sink = os.pipe()
             try:

@@ -1,13 +1,25 @@
 """Facts about this machine and this process that plans depend on."""
 
+import errno
 import os
 import re
 from typing import NamedTuple
 
 from pytest_jail.errors import HostError
+from pytest_jail.native import portable
 from pytest_jail.values import CAPABILITIES
 
 NOBODY = 65534
+_FEWEST_DESCRIPTORS = 64
+_ALL_IDS = range(2**32 - 1)
+#: A mount on or below one of these hides nothing.
+_MEANT_FOR_MOUNTS = (
+    "/proc/sys/fs/binfmt_misc",
+    "/proc/fs/nfsd",
+    "/sys/fs/",
+    "/sys/kernel/",
+    "/sys/firmware/efi/",
+)
 
 
 class HostMount(NamedTuple):
@@ -26,6 +38,13 @@ class Identity(NamedTuple):
     rootless: bool
     #: Mounts are made outside the first user namespace, where the kernel allows overlayfs less.
     confined: bool
+    #: One bit for each that is in effect.
+    capabilities: int = 0
+    #: Docker's seccomp profile refuses pivot_root even with CAP_SYS_ADMIN.
+    can_pivot: bool = True
+
+    def has(self, capability: str) -> bool:
+        return bool(self.capabilities >> CAPABILITIES.index(capability) & 1)
 
 
 def read(path: str, dir_fd: int | None = None) -> bytes:
@@ -73,34 +92,78 @@ def mount_table() -> list[HostMount]:
     return list(table.values())
 
 
+def masked_below(top: str) -> list[str]:
+    """The mounts that hide parts of /proc or /sys, as in a container."""
+    points = (it.point for it in mount_table())
+    return [it for it in points if it.startswith(f"{top}/") and not it.startswith(_MEANT_FOR_MOUNTS)]
+
+
 def physical_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def kernel_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+
+
+def package_home() -> str:
+    """The folder from which another Python can import this package."""
+    return os.path.abspath(__file__).rsplit("/", __name__.count(".") + 2)[0]
+
+
+def id_ranges(file: str) -> list[range]:
+    """The ids that this user namespace has, from its ``uid_map`` or ``gid_map``."""
+    try:
+        rows = [tuple(map(int, line.split())) for line in read(f"/proc/self/{file}").splitlines()]
+    except FileNotFoundError:  # a kernel without user namespaces
+        return [_ALL_IDS]
+    return [range(first, first + count) for first, _, count in rows]
+
+
+def check_basics() -> None:
+    """Raise HostError if no kind of jail could start."""
+    import resource
+
+    if (most := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) in range(_FEWEST_DESCRIPTORS):
+        raise HostError(f"cannot make jails. Cause: only {most} files may be open. Fix: `ulimit -n 1024`.")
+    try:
+        os.close(portable.pidfd_open(os.getpid()))
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.EPERM):
+            raise HostError(
+                f"cannot make jails. Cause: this kernel, which calls itself {os.uname().release}, lacks "
+                "pidfd_open, as gVisor and Linux before 5.3 do. Fix: run on Linux 5.10 or later, as under "
+                "runc or in the second-generation environment of Cloud Run."
+            ) from None
+
+
 def identity() -> Identity:
+    check_basics()
     uid, gid = os.geteuid(), os.getegid()
     status = fields("/proc/self/status")
-    umask = int(status["Umask"], 8)
-    if uid != 0:
-        return Identity(uid, gid, umask, rootless=True, confined=True)
-    try:
-        ranges = [tuple(map(int, line.split())) for line in read("/proc/self/uid_map").splitlines()]
-    except FileNotFoundError:  # a kernel without user namespaces
-        ranges = [(0, 0, 2**32 - 1)]
-    has_nobody = any(first <= NOBODY < first + count for first, _, count in ranges)
-    if has_nobody and int(status["CapEff"], 16) >> CAPABILITIES.index("SYS_ADMIN") & 1:
-        return Identity(uid, gid, umask, rootless=False, confined=ranges != [(0, 0, 2**32 - 1)])
-    if os.stat("/etc").st_uid == 0:
-        # A user namespace would start, but its jails could read all of root's files.
-        raise HostError(
-            "cannot create namespaces: this process is root without CAP_SYS_ADMIN, as in an unprivileged "
-            "container, so it cannot keep root's files from a jail. "
-            "Fix: start the container with `docker run --privileged`, or run as an ordinary user."
+    found = Identity(uid, gid, int(status.get("Umask", "22"), 8), True, True, int(status["CapEff"], 16))
+    if uid == 0 and found.has("SYS_ADMIN") and any(NOBODY in it for it in id_ranges("uid_map")):
+        from pytest_jail.native.steps import call_here
+
+        can_pivot = call_here("pivot_root", 0, 0) != -errno.EPERM  # if allowed, it fails with EFAULT
+        return found._replace(
+            rootless=False, confined=id_ranges("uid_map") != [_ALL_IDS], can_pivot=can_pivot
         )
-    return Identity(uid, gid, umask, rootless=True, confined=True)
+    return found
+
+
+def check_root_is_kept_out(who: Identity) -> None:
+    """A user namespace would start for root too, but its jails could read all of root's files."""
+    if who.uid == 0 and who.rootless and os.stat("/etc").st_uid == 0:
+        raise HostError(
+            "cannot create namespaces. Cause: this process is root without CAP_SYS_ADMIN, as in a container "
+            "with no privileges. Fix: start the container with `--privileged`."
+        )
 
 
 def in_jail() -> bool:
+    if re.search(r"/pytest-jail-[0-9a-f]{8}/jail-[0-9a-f]{8}/tmp$", os.environ.get("TMPDIR", "")):
+        return True
     try:
         return read("/proc/1/comm") == b"jail-init\n"
     except OSError:

@@ -178,6 +178,5 @@ def remove_stale(cgroup: str | None = None) -> list[str]:
 
 def last_will(paths: Iterable[str]) -> list[str]:
     """The command that removes ``paths`` when this process no longer can."""
-    home = os.path.abspath(__file__).rsplit("/", __name__.count(".") + 1)[0]
     code = f"import sys; sys.path.append(sys.argv[1]); import {__name__} as it; it.remove(sys.argv[2:])"
-    return [sys.executable, "-I", "-S", "-B", "-c", code, home, *paths]
+    return [sys.executable, "-I", "-S", "-B", "-c", code, host.package_home(), *paths]

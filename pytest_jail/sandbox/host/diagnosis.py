@@ -2,9 +2,10 @@
 
 import os
 import re
+import resource
 import shlex
 import sys
-from errno import EACCES, EAGAIN, EINVAL, ENODEV, ENOSPC, ENOSYS, EPERM, EUSERS
+from errno import EACCES, EAGAIN, EINVAL, EMFILE, ENODEV, ENOSPC, ENOSYS, EPERM, EUSERS
 
 from pytest_jail.sandbox import host
 from pytest_jail.sandbox.cgroups import discovery, systemd
@@ -12,18 +13,10 @@ from pytest_jail.values import CAPABILITIES
 
 _CGROUPS = "/sys/fs/cgroup"
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
-#: A mount on or below one of these hides nothing.
-_MEANT_FOR_MOUNTS = (
-    "/proc/sys/fs/binfmt_misc",
-    "/proc/fs/nfsd",
-    "/sys/fs/",
-    "/sys/kernel/",
-    "/sys/firmware/efi/",
-)
 _V2_CONTROLLERS = {"cpu", "io", "memory", "pids"}
 _PRIVILEGED = "start the container with `--privileged` (Kubernetes, GitLab's runner: `privileged: true`)"
 _UNCONFINED = (
-    f"{_PRIVILEGED}. For an ordinary user and no resource limits, `--security-opt seccomp=unconfined "
+    f"{_PRIVILEGED}. For an ordinary user, `--security-opt seccomp=unconfined "
     "--security-opt apparmor=unconfined --security-opt systempaths=unconfined` is enough"
 )
 _DROP_INS = "/etc/systemd/system/user@.service.d"
@@ -35,8 +28,11 @@ _DELEGATE = (
 
 def explain(operation: str, errno: int) -> str:
     """Such as ``Cause: ... Fix: ...`` for the step "mount proc", or nothing when no cause is known."""
-    if "swap" in operation:
-        found = _swap()
+    if errno == EMFILE:
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        found: tuple[str, str] | None = f"only {most} files may be open", f"`ulimit -n {max(2 * most, 1024)}`"
+    elif "helper process" in operation and errno == EACCES and _sysctl(name := "vm.memfd_noexec") == "2":
+        found = f"{name} is 2, so no program can run from memory", _set_sysctl(name, 1)
     elif controller := re.search(r"(\w+) controller", operation):
         found = _controller(controller[1])
     elif "cgroup" in operation and "mount" not in operation:
@@ -97,11 +93,12 @@ def _refusal(operation: str) -> tuple[str, str] | None:
             return f"{name} is 0, so only root may create user namespaces", _set_sysctl(name, 1)
         if "/" not in points:
             return "this process is in a chroot", "enter that tree with `systemd-nspawn` or `bwrap`"
-    if top := {"mount proc": "/proc", "mount sysfs": "/sys"}.get(operation):
-        covered = [it for it in points if it.startswith(f"{top}/") and not it.startswith(_MEANT_FOR_MOUNTS)]
-        if covered:
-            cause = f"{covered[0]} is masked, so the kernel refuses a fresh {top} that would uncover it"
-            return cause, _UNCONFINED
+    top = {"mount proc": "/proc", "mount sysfs": "/sys"}.get(operation)
+    if top and (covered := host.masked_below(top)):
+        return (
+            f"{covered[0]} is masked, so the kernel refuses a fresh {top} that would uncover it",
+            _UNCONFINED,
+        )
     profile = _read("/proc/self/attr/apparmor/current")
     if "mount" in operation and profile.endswith("(enforce)") and _in_container():
         return f"the AppArmor profile {profile.split()[0]} forbids mounts", _UNCONFINED
@@ -197,11 +194,4 @@ def _controller(name: str) -> tuple[str, str] | None:
     return (
         f"{withholding[0]} does not hand down {', '.join(lost)}",
         f"`echo +{' +'.join(lost)} | sudo tee {files}`",
-    )
-
-
-def _swap() -> tuple[str, str] | None:
-    return (
-        "swap is on and the kernel does not account for it, so a jail could outgrow its memory limit",
-        "`sudo swapoff -a`, or boot with `swapaccount=1`",
     )

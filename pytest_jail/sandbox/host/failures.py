@@ -18,7 +18,17 @@ def failure(operation: str, subject: str, number: int) -> JailError:
     if number:
         message += f": {os.strerror(number)} [{errno.errorcode.get(number, number)}]"
     advice = explain(operation, number)
-    return HostError(f"{message}. {advice}") if advice else JailError(message)
+    error = HostError(f"{message}. {advice}") if advice else JailError(message)
+    vars(error)["errno"] = number
+    return error
+
+
+def is_passing(error: JailError) -> bool:
+    """Whether it may be due to the moment, and so says nothing about what the host allows."""
+    number = vars(error).get("errno")
+    return number in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN) or (
+        number is None and not isinstance(error, HostError)
+    )
 
 
 def step_failure(steps: Sequence[Step], reply: Reply, otherwise: str) -> JailError:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pytest_jail.errors import JailError
 from pytest_jail.native import requests
 from pytest_jail.native.steps import Program, Register, Step, call
+from pytest_jail.sandbox.host import check_basics
 from pytest_jail.sandbox.host.failures import failure, step_failure
 
 _FILE = Register(1)
@@ -27,6 +28,7 @@ def write_steps(
 
 class Helper:
     def __init__(self) -> None:
+        check_basics()
         try:
             self.pid, self._socket = requests.start_helper()
         except OSError as error:

@@ -32,6 +32,7 @@ def export_layer(jail: OpenJail, path: str | os.PathLike[str]) -> None:
     from pytest_jail.sandbox.images.archive import compressed
     from pytest_jail.sandbox.layers.writer import LayerWriter
 
+    jail.require_namespaces("exporting a layer")
     target = os.path.realpath(path)
     if os.path.exists(target) and not os.path.isfile(target):
         raise JailError(f"cannot export to {os.fspath(path)}: it is not a regular file")

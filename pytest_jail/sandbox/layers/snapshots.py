@@ -70,6 +70,7 @@ def take_snapshot(jail: OpenJail, base: Snapshot | None = None, previous: Snapsh
     Files that are unchanged since its ``previous`` snapshot are shared with that, and if all are, that
     snapshot is returned itself.
     """
+    jail.require_namespaces("a snapshot")
     below = base._layers if base else ()
     if tuple(jail.spec.layers) != (base.layers if base else ()):
         raise ValueError("the jail was not opened on this snapshot's layers")

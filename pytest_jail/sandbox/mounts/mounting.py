@@ -69,6 +69,28 @@ def _kept_flags(path: str) -> int:
     return os.statvfs(path).f_flag & (MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC)
 
 
+def _replace_root_steps() -> list[Step]:
+    """Make the working directory the root without pivot_root. The old root stays below, out of reach."""
+    to = "change the root mount"
+    return [call("mount", ".", "/", 0, linux.MS_MOVE, to=to), call("chroot", ".", to=to)]
+
+
+def _staging_steps(*, can_pivot: bool) -> list[Step]:
+    """Any directory would do as the staging place. What it covers shows again below /old."""
+    staging = [_mount("tmpfs", "/dev", _SAFE, "the staging area", "tmpfs", "mode=755"), _mkdir("/dev/old")]
+    if can_pivot:
+        return [*staging, call("pivot_root", "/dev", "/dev/old", to="change the root mount")]
+    whole, to = linux.OPEN_TREE_CLONE | linux.AT_RECURSIVE, "change the root mount"
+    return [
+        call("open_tree", AT_FDCWD, "/", whole, store=_TREE, to=to),
+        *staging,
+        call("move_mount", _TREE, "", AT_FDCWD, "/dev/old", linux.MOVE_MOUNT_F_EMPTY_PATH, to=to),
+        call("close", _TREE),
+        call("chdir", "/dev"),
+        *_replace_root_steps(),
+    ]
+
+
 class Mounts:
     """``shared`` runs once, in the helper. ``each`` and then ``sealing`` run in each jail's init."""
 
@@ -81,11 +103,7 @@ class Mounts:
         self.sealing: list[Step] = []
         self.shared = [
             call("mount", 0, "/", 0, linux.MS_REC | linux.MS_PRIVATE, to="make the mount namespace private"),
-            # Any directory would do as the staging place. After the pivot, what it covered shows again below
-            # /old.
-            _mount("tmpfs", "/dev", _SAFE, "the staging area", "tmpfs", "mode=755"),
-            _mkdir("/dev/old"),
-            call("pivot_root", "/dev", "/dev/old", to="change the root mount"),
+            *_staging_steps(can_pivot=identity.can_pivot),
             call("chdir", "/"),
             *map(
                 _mkdir, ("/staged", "/points", "/made", "/layer", "/empty", "/proc", "/readonly", OWN, ROOT)
@@ -229,9 +247,10 @@ class Mounts:
 
     def _stage_sysfs(self, staged: str) -> None:
         flags = MS_RDONLY | MS_NOEXEC | _SAFE
-        if self._own_network or not self._identity.confined:
+        is_masked = self._identity.confined and host.masked_below("/sys")
+        if not is_masked and (self._own_network or not self._identity.confined):
             self.shared += [_mkdir(staged), _mount("sysfs", staged, flags, "/sys", "sysfs")]
-        else:  # only the owner of a network namespace may mount a sysfs for it
+        else:  # a new sysfs is only for the owner of the network, and must uncover nothing
             self.shared += [_mkdir(staged), _mount("/old/sys", staged, MS_BIND | linux.MS_REC, "/sys")]
             self.shared += [_restrict(staged, flags, "/sys"), _mount("/empty", "/empty", MS_BIND, "/sys")]
             self.shared.append(_restrict("/empty", MS_RDONLY | _SAFE, "/sys"))
@@ -245,7 +264,7 @@ class Mounts:
                     staged + point.removeprefix("/sys"),
                     0,
                     MS_BIND,
-                    tolerate=[errno.ENOENT, errno.EACCES],
+                    tolerate=[errno.ENOENT, errno.EACCES, errno.ENOTDIR],
                 )
                 for point in inner
             ]
@@ -290,12 +309,15 @@ class Mounts:
                 )
 
 
-def pivot_steps(*, read_only: bool) -> list[Step]:
-    return [
-        call("chdir", ROOT),
-        *([_restrict(".", MS_RDONLY | _SAFE, "/")] if read_only else []),
+def pivot_steps(*, read_only: bool, can_pivot: bool) -> list[Step]:
+    pivot = [
         # This stacks the old root on the new one, so it needs no directory to be put in.
         call("pivot_root", ".", ".", to="change the root mount"),
         call("umount2", ".", linux.MNT_DETACH, to="detach the old root mount"),
+    ]
+    return [
+        call("chdir", ROOT),
+        *([_restrict(".", MS_RDONLY | _SAFE, "/")] if read_only else []),
+        *(pivot if can_pivot else _replace_root_steps()),
         call("chdir", "/"),
     ]

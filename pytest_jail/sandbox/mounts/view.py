@@ -142,25 +142,19 @@ class View:
 
     def _link_way(self, path: str) -> str:
         """Make the symlinks that lead to a host path, and return where they end."""
-        done, todo = "/", os.path.abspath(path).split("/")[::-1]
-        while todo and len(todo) < 1000:
-            here = os.path.normpath(os.path.join(done, todo.pop()))
-            if os.path.islink(here) and os.path.exists(here):
-                target = os.readlink(here)
-                self.tree.make(here, self._link(target))
-                todo += target.split("/")[::-1]
-                here = "/" if target.startswith("/") else done
-            done = here
-        return done
+        links, end = links_on_the_way(path)
+        for link in links:
+            self.tree.make(link, self._link(os.readlink(link)))
+        return end
 
     def _link(self, target: str) -> Item:
         return self.tree.directory._replace(mode=stat.S_IFLNK | 0o777, content=os.fsencode(target))
 
     def _show_at_own_path(self, path: str, kind: Kind) -> None:
         node = self.tree.showing(path)
-        if node and node.guarded and (barrier := _barrier(path)):
-            if barrier != path:
-                self._mount(barrier, Node(Kind.EMPTY))
+        if node and node.guarded and (closed := barrier(path)):
+            if closed != path:
+                self._mount(closed, Node(Kind.EMPTY))
         elif node and (kind is not Kind.LAYERED or node.kind is Kind.LAYERED):
             return
         owner = (self._user.uid, self._user.gid) if kind is Kind.LAYERED else None
@@ -178,7 +172,7 @@ class View:
 
     def _hide(self, path: str, kind: Kind) -> None:
         node = self.tree.showing(path)
-        if node and os.path.exists(path) and not (node.guarded and _barrier(os.path.dirname(path))):
+        if node and os.path.exists(path) and not (node.guarded and barrier(os.path.dirname(path))):
             if os.path.isdir(path):
                 self._mount(path, Node(kind))
             else:
@@ -241,7 +235,7 @@ class View:
             # The kernel refuses to overlay a directory with mounts below it, since that would uncover what
             # they hide.
             self._mount(target, Node(Kind.LAYERED if kind is Kind.LAYERED else Kind.EMPTY))
-            paths = [os.path.join(source, name) for name in _list(source)]
+            paths = [os.path.join(source, name) for name in names_in(source)]
         else:
             adopt = not self._identity.confined and owner and owner[0] != status.st_uid
             self._mount(target, Node(kind, source, guarded=guarded, adopted_by=owner if adopt else None))
@@ -249,7 +243,7 @@ class View:
             paths = sorted(it for it in points if not points.intersection(_ancestors(it)))
         skipped = {it.point for it in inner if it.type in _KERNEL_FILESYSTEMS}
         for path in paths:
-            if path not in skipped and not (guarded and _barrier(path)):
+            if path not in skipped and not (guarded and barrier(path)):
                 self._show_piece(
                     path, os.path.join(target, os.path.relpath(path, source)), kind, guarded, owner
                 )
@@ -275,7 +269,21 @@ class View:
             self._show(path, target, kind, guarded=guarded, owner=owner)
 
 
-def _list(directory: str) -> list[str]:
+def links_on_the_way(path: str) -> tuple[list[str], str]:
+    """The symlinks that lead to a host path, and where they end."""
+    links, done, todo = [], "/", os.path.abspath(path).split("/")[::-1]
+    while todo and len(todo) < 1000:
+        here = os.path.normpath(os.path.join(done, todo.pop()))
+        if os.path.islink(here) and os.path.exists(here):
+            links.append(here)
+            target = os.readlink(here)
+            todo += target.split("/")[::-1]
+            here = "/" if target.startswith("/") else done
+        done = here
+    return links, done
+
+
+def names_in(directory: str) -> list[str]:
     try:
         return sorted(os.listdir(directory))
     except PermissionError:
@@ -288,7 +296,7 @@ def _ancestors(path: str) -> list[str]:
     return ["/".join(parts[:count]) for count in range(2, len(parts))]
 
 
-def _barrier(path: str) -> str | None:
+def barrier(path: str) -> str | None:
     """The first thing on the way to ``path`` that stops an ordinary user from reading it."""
     try:
         for ancestor in _ancestors(path):

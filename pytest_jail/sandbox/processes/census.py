@@ -1,26 +1,21 @@
 """Naming the processes in a jail."""
 
 import contextlib
-import os
 
+from pytest_jail.sandbox import host
 from pytest_jail.text import printable
 
 _MOST_NAMED = 20
 _LONGEST_NAME = 200
 
 
-def descendants(init: int, spared: int | None) -> list[int]:
-    """For a jail with no cgroup to ask. Its own /proc usually saves a walk over all the host's processes."""
-    with contextlib.suppress(OSError):
-        count = sum(name.isdigit() for name in os.listdir(f"/proc/{init}/root/proc"))
-        if count <= 1 + os.path.exists(f"/proc/{spared}"):
-            return []
-    import psutil
-
-    try:
-        return [child.pid for child in psutil.Process(init).children(recursive=True)]
-    except psutil.Error, ValueError:  # the init is gone, and all else with it
-        return []
+def inherited_bytes(pid: int) -> int:
+    """What a new fork shares with its parent. It may have begun to allocate, so ours is the upper bound."""
+    sizes = []
+    for process in (pid, "self"):
+        with contextlib.suppress(OSError, KeyError):
+            sizes.append(int(host.fields(f"/proc/{process}/status")["RssAnon"].split()[0]) << 10)
+    return min(sizes, default=0)
 
 
 def command_lines(pids: list[int]) -> tuple[str, ...]:

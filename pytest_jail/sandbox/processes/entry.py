@@ -7,12 +7,27 @@ paths that the jail may have chosen.
 
 import errno
 import os
+import struct
 import sys
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from pytest_jail.native import linux, requests
-from pytest_jail.native.steps import ANYTHING, REPLY, Inline, Program, Record, Register, Step, call, received
+from pytest_jail.native.libseccomp import Rule
+from pytest_jail.native.steps import (
+    ANYTHING,
+    REPLY,
+    Inline,
+    Low,
+    Program,
+    Record,
+    Register,
+    Step,
+    call,
+    received,
+)
+from pytest_jail.sandbox import host
 from pytest_jail.sandbox.cgroups.base import Cgroups
 from pytest_jail.sandbox.host import Identity
 from pytest_jail.sandbox.host.failures import failure, step_failure
@@ -21,6 +36,7 @@ from pytest_jail.sandbox.mounts.installation import FOREIGN_PYTHON
 from pytest_jail.sandbox.mounts.tree import Kind, Tree
 from pytest_jail.sandbox.processes import privileges
 from pytest_jail.sandbox.processes.descriptors import Kept, Reopened
+from pytest_jail.sandbox.processes.seccomp import compile_rules
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.values import Rlimit
 
@@ -34,38 +50,105 @@ CHDIR, EXECUTE = "enter the working directory", "execute"
 SEARCH_ERRORS = (errno.EACCES, errno.ENOENT, errno.ENOTDIR)
 
 
+class Restraints(NamedTuple):
+    """What stands in for the namespaces or the cgroup that a jail lacks."""
+
+    #: The calls that the monitor decides, and those that are denied beside the default filter's.
+    decided: tuple[Rule, ...] = ()
+    denied: tuple[Rule, ...] = ()
+    has_ruleset: bool = False
+
+
 class Entry:
-    """The steps expect these descriptors: one for the init's use, the cgroups', then those to be mapped."""
+    """The steps expect these descriptors: one for the init's use, the cgroups', the monitor's socket and a
+    Landlock ruleset if the restraints need them, and then those to be mapped. ``tree`` is None if there are
+    no namespaces."""
 
     def __init__(
         self,
         spec: Spec,
-        tree: Tree,
+        tree: Tree | None,
         identity: Identity,
         cgroups: Cgroups,
         cgroup_fds: list[int],
         name: str,
         rlimits: list[Rlimit],
         cgroup_mounts: list[Step],
+        restraints: Restraints,
     ) -> None:
         self._spec, self._tree = spec, tree
         self.umask = identity.umask
         self.namespaces = linux.CLONE_NEWPID | linux.CLONE_NEWNS | linux.CLONE_NEWUTS | linux.CLONE_NEWIPC
         self.namespaces |= linux.CLONE_NEWUSER if identity.rootless else 0
         self.namespaces |= linux.CLONE_NEWNET if spec.settings.network != "host" else 0
-        self.cgroup_fds = cgroup_fds
+        self.namespaces *= tree is not None
+        self.cgroup_fds, self.asks_monitor = cgroup_fds, bool(restraints.decided)
         self._name, self._unified, self._cgroup_mounts = name, cgroups.version == "v2", cgroup_mounts
         self._cgroups = [received(1 + index) for index in range(len(cgroup_fds))]
         self._join = cgroups.join_steps(name, self._cgroups)
-        self._resources = privileges.resource_steps(spec.settings, rlimits)
-        self._surrender = privileges.surrender_steps(spec.settings, identity)
-        self._filter = privileges.filter_steps(spec.settings, identity)
+        first = 1 + len(cgroup_fds)
+        self._lent = [received(first + it) for it in range(self.asks_monitor + restraints.has_ruleset)]
+        if self._unified and not tree:  # what a keeper forks is born in the keeper's cgroup
+            self._join = self._move_into_cgroup()
+        self._join += privileges.score_steps(spec.settings)
+        self._own_cgroups = [call("unshare", linux.CLONE_NEWCGROUP, to="create namespaces")] * bool(tree)
+        self._surrender = [
+            *privileges.resource_steps(spec.settings, rlimits),
+            *self._restrain(restraints),
+            *privileges.surrender_steps(spec.settings, identity, tree is not None),
+        ]
+        self._filter = privileges.filter_steps(spec.settings, identity, restraints.denied)
         self.for_fork = lru_cache(32)(self._for_fork)
         self.for_command = lru_cache(32)(self._for_command)
 
+    def _move_into_cgroup(self) -> list[Step]:
+        path = f"{self._name}/cgroup.procs"
+        return [step for fd in self._cgroups for step in write_steps(fd, path, "0", "join a cgroup")]
+
+    def _restrain(self, restraints: Restraints) -> list[Step]:
+        """The process hands its filter's listener to the monitor while no jailed code can inspect it."""
+        steps = [call("prctl", linux.PR_SET_NO_NEW_PRIVS, 1)] if self._lent else []
+        if restraints.has_ruleset:
+            steps.append(call("landlock_restrict_self", self._lent[-1], 0, to="restrict with Landlock"))
+        if restraints.decided:
+            from pytest_jail.sandbox.monitor.orders import encode
+
+            flags = linux.SECCOMP_FILTER_FLAG_SPEC_ALLOW | linux.SECCOMP_FILTER_FLAG_NEW_LISTENER
+            flags |= linux.SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV * (host.kernel_version() >= (5, 19))
+            program, order = (
+                privileges.bpf_program(compile_rules(restraints.decided)),
+                encode(self._name, "listener"),
+            )
+            rights = Record(
+                (
+                    20,
+                    Inline(struct.pack("ii", linux.SOL_SOCKET, linux.SCM_RIGHTS)),
+                    Low(_FILE),
+                    Inline(bytes(4)),
+                )
+            )
+            message = Record((0, 0, Record((order, len(order))), 1, rights, 24, 0))
+            # A process can have only one listener. With namespaces, the monitor's looks are then enough.
+            taken, to = [errno.EBUSY, errno.EBADF] * bool(self._tree), "hand system calls to the monitor"
+            steps += [
+                call(
+                    "seccomp",
+                    linux.SECCOMP_SET_MODE_FILTER,
+                    flags,
+                    program,
+                    store=_FILE,
+                    tolerate=taken,
+                    to=to,
+                ),
+                call("sendmsg", self._lent[0], message, linux.MSG_NOSIGNAL, tolerate=taken, to=to),
+                call("close", _FILE, tolerate=taken),
+            ]
+        return steps + [call("close", it) for it in self._lent]
+
     def _arrange(self, targets: Sequence[int], carried: Sequence[Register]) -> list[Step]:
         """Give the mapped descriptors their numbers, after moving all that still matter out of the way."""
-        sources = [received(1 + len(self._cgroups) + index) for index in range(len(targets))]
+        first, carried = 1 + len(self._cgroups) + len(self._lent), [*carried, *self._lent]
+        sources = [received(first + index) for index in range(len(targets))]
         clear = max((2, *targets)) + 1
         steps = [call("fcntl", it, linux.F_DUPFD_CLOEXEC, clear, store=it) for it in (*carried, *sources)]
         for source, target in zip(sources, targets, strict=True):
@@ -80,7 +163,8 @@ class Entry:
         from pytest_jail.sandbox.processes.forking import EXECUTABLE
 
         python = FOREIGN_PYTHON if self._spec.settings.rootfs else os.path.realpath(sys.executable)
-        spared = Record(Inline(fd.to_bytes(4, "little")) for fd in (*targets, *keep.fds))
+        numbers = (Inline(fd.to_bytes(4, "little")) for fd in (*targets, *keep.fds))
+        spared = Record((*numbers, *map(Low, self._lent)))
         before = [
             *self._join,
             call(
@@ -89,14 +173,13 @@ class Entry:
         ]
         after = [
             call("close", EXECUTABLE),
-            call("unshare", linux.CLONE_NEWCGROUP, to="create namespaces"),
+            *self._own_cgroups,
             call("setsid"),
             *self._arrange(targets, [REPLY]),
             _OPEN_NULL[0],
             call("blank", _NULL, spared, len(spared), to="replace the inherited descriptors"),
             call("close", _NULL),
             *(step for file in keep.reopened for step in self._reopen(file)),
-            *self._resources,
             *self._surrender,
             call("prctl", linux.PR_SET_DUMPABLE, 1),
             *self._make_way(cwd),
@@ -106,9 +189,10 @@ class Entry:
         return Program(before), Program(after)
 
     def _reopen(self, file: Reopened) -> list[Step]:
-        path, to = self._spec.reopened_at(file.path), "share an open file"
-        node = self._tree.showing(file.path)
-        if node and node.kind is Kind.LAYERED and self._tree.peek(file.path):
+        path, to, tree = self._spec.reopened_at(file.path), "share an open file", self._tree
+        if not tree or (
+            (node := tree.showing(file.path)) and node.kind is Kind.LAYERED and tree.peek(file.path)
+        ):
             path = file.path  # where it shows what the jail writes to it
         return [
             call("openat", linux.AT_FDCWD, path, file.access, store=_FILE, to=to, on=file.path),
@@ -120,7 +204,7 @@ class Entry:
     def _make_way(self, cwd: str) -> list[Step]:
         """A working directory that the jail does not show is there, but empty."""
         missing = []
-        while not self._tree.peek(self._tree.resolve(cwd)) and cwd != "/":
+        while self._tree and not self._tree.peek(self._tree.resolve(cwd)) and cwd != "/":
             missing.append(call("mkdirat", linux.AT_FDCWD, cwd, 0o755, tolerate=ANYTHING))
             cwd = os.path.dirname(cwd)
         return missing[::-1]
@@ -138,10 +222,10 @@ class Entry:
     ) -> Program:
         steps = list(self._join)
         if as_init and self._unified:  # everything else is born in the cgroup
-            steps += write_steps(self._cgroups[0], f"{self._name}/cgroup.procs", "0", "join a cgroup")
+            steps += self._move_into_cgroup()
         # No other directory is open. One would be a way out, as a working directory of /proc/self/fd/N.
         steps += [call("close", fd) for fd in self._cgroups]
-        steps.append(call("unshare", linux.CLONE_NEWCGROUP, to="create namespaces"))
+        steps += self._own_cgroups
         if first:
             steps += self._cgroup_mounts
         steps += [call("setsid"), *self._arrange(targets, [REPLY, received(0)] if as_init else [])]
@@ -149,7 +233,7 @@ class Entry:
             steps += [*_OPEN_NULL, call("dup3", _NULL, fd, 0)]
         if terminal:
             steps.append(call("ioctl", 0, linux.TIOCSCTTY, 0, to="take the terminal"))
-        steps += [call("umask", umask), *self._resources, *self._surrender]
+        steps += [call("umask", umask), *self._surrender]
         if as_init:  # a change of user has undone this
             steps.append(call("prctl", linux.PR_SET_PDEATHSIG, linux.SIGKILL))
         steps.append(call("chdir", cwd, to=CHDIR, on=cwd))

@@ -18,6 +18,8 @@ _COPY, _BREAK = Register(7), Register(8)
 _PROTECTIONS = {"r": linux.PROT_READ, "w": linux.PROT_WRITE, "x": linux.PROT_EXEC}
 #: In a child: what its environment points into, and what it would cost page faults to free.
 _held: list[object] = []
+#: In a child: its folder if its jail has no namespaces, and whether the monitor enforces a limit.
+own_folder, is_monitored = "", False
 
 
 def _layout() -> list[int]:
@@ -95,12 +97,25 @@ def _environment(variables: tuple[tuple[str, str], ...]) -> tuple[Program, dict[
 
 def _with_environment(env: Mapping[str, str]) -> tuple[bytes, dict[bytes, bytes]]:
     program, encoded = _environment(tuple(env.items()))
-    return _executable().code + program.code, encoded
+    detaching = _executable().code
+    return struct.pack("Q", len(detaching)) + detaching + program.code, encoded
 
 
 def _settle(code: bytes, encoded: dict[bytes, bytes]) -> None:
     _held.append(code)
     os.environ._data = os.environb._data = encoded  # type: ignore[attr-defined]
+
+
+def move_into(address: bytes) -> None:
+    """In a child, take in ``OpenJail.address``. Its variables were made for any jail of its kind."""
+    global own_folder, is_monitored
+    is_monitored, own_folder = bool(address), (folder := os.fsdecode(address[1:]))
+    parent = os.path.dirname(folder)
+    for name, part in (("HOME", "home"), ("TMPDIR", "tmp")) if folder else ():
+        if os.environ.get(name, "").startswith(f"{parent}/"):
+            os.environ[name] = f"{folder}/{part}"
+    if folder and "tempfile" in sys.modules:
+        sys.modules["tempfile"].tempdir = None  # type: ignore[attr-defined]
 
 
 def has_native_threads() -> bool:

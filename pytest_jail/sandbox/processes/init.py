@@ -27,6 +27,8 @@ class Init:
         self.socket = socket
         #: A command has taken its place as PID 1. The socket then only tells of that command's end.
         self.replaced = False
+        #: Where there is no PID namespace, once it has told.
+        self.pid: int | None = None
 
     @property
     def closed(self) -> bool:

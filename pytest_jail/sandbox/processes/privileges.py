@@ -5,11 +5,12 @@ import struct
 
 from pytest_jail.errors import HostError
 from pytest_jail.native import linux
+from pytest_jail.native.libseccomp import Rule
 from pytest_jail.native.steps import Inline, Record, Step, call
 from pytest_jail.sandbox import host
 from pytest_jail.sandbox.host import Identity
 from pytest_jail.sandbox.host.helper import write_steps
-from pytest_jail.sandbox.processes.seccomp import compile_filter, set_id_filter
+from pytest_jail.sandbox.processes.seccomp import compile_default, compile_filter, set_id_filter
 from pytest_jail.settings import Settings
 from pytest_jail.values import CAPABILITIES, RLIMITS, UNLIMITED, Rlimit, User
 
@@ -34,7 +35,7 @@ def resource_steps(settings: Settings, defaults: list[Rlimit]) -> list[Step]:
     # One byte is too little for a core file, and is also what stops the host's crash handler from running.
     core = Rlimit("CORE", *[bounded("CORE", 1).hard] * 2)
     limits = {limit.name: limit for limit in (core, *defaults, *(settings.rlimits or ()))}
-    steps = [
+    return [
         call(
             "prlimit64",
             0,
@@ -45,25 +46,27 @@ def resource_steps(settings: Settings, defaults: list[Rlimit]) -> list[Step]:
         )
         for name, soft, hard in limits.values()
     ]
-    if settings.oom_score_adj is not None:
-        value = str(settings.oom_score_adj)
-        steps += write_steps(
-            linux.AT_FDCWD, "/proc/self/oom_score_adj", value, f"set oom_score_adj to {value}"
-        )
-    return steps
 
 
-def surrender_steps(settings: Settings, identity: Identity) -> list[Step]:
+def score_steps(settings: Settings) -> list[Step]:
+    if settings.oom_score_adj is None:
+        return []
+    value = str(settings.oom_score_adj)
+    return write_steps(linux.AT_FDCWD, "/proc/self/oom_score_adj", value, f"set oom_score_adj to {value}")
+
+
+def surrender_steps(settings: Settings, identity: Identity, has_namespaces: bool) -> list[Step]:
+    """A process that cannot empty its bounding set gains nothing from it either, under no_new_privs."""
     names = settings.capabilities or ()
     kept = [CAPABILITIES.index(name) for name in names]
     last = int(host.read("/proc/sys/kernel/cap_last_cap"))
     steps = [
         call("prctl", linux.PR_CAPBSET_DROP, it, to="drop a capability")
         for it in range(last + 1)
-        if it not in kept
+        if it not in kept and (has_namespaces or identity.has("SETPCAP"))
     ]
     user = jail_user(settings, identity)
-    if not identity.rootless:
+    if not identity.rootless and (has_namespaces or identity.has("SETGID")):
         groups = struct.pack(f"{len(user.groups)}I", *user.groups)
         steps.append(call("setgroups", len(user.groups), groups, to="set the groups"))
         if settings.user:
@@ -84,21 +87,31 @@ def surrender_steps(settings: Settings, identity: Identity) -> list[Step]:
     return steps
 
 
-def filter_steps(settings: Settings, identity: Identity) -> list[Step]:
+def bpf_program(code: bytes) -> Record:
+    return Record((Inline(struct.pack("H6x", len(code) // 8)), code))
+
+
+def filter_steps(settings: Settings, identity: Identity, denied: tuple[Rule, ...]) -> list[Step]:
+    """A jail that must be ``denied`` more relies on the default filter too. A profile adds to that."""
     capabilities = settings.capabilities or ()
-    filters = [compile_filter(settings.seccomp, capabilities)]
+    filters = [compile_default(capabilities, denied)] if denied else []
+    if not denied or settings.seccomp not in (None, "default"):
+        filters.append(compile_filter(settings.seccomp, capabilities))
     writes_to_host = any(mount.writable for mount in settings.mounts or ())
     if writes_to_host and not identity.rootless and "FSETID" not in capabilities:
         # First, since a profile may forbid loading another filter.
         filters.insert(0, set_id_filter())
     mode, flags = linux.SECCOMP_SET_MODE_FILTER, linux.SECCOMP_FILTER_FLAG_SPEC_ALLOW
-    programs = (Record((Inline(struct.pack("H6x", len(code) // 8)), code)) for code in filters if code)
+    programs = (bpf_program(code) for code in filters if code)
     return [call("seccomp", mode, flags, program, to="load the seccomp filter") for program in programs]
 
 
 def init_steps(identity: Identity) -> list[Step]:
     """Keep the init's rlimits from a jail that has its uid, whatever the filter allows.
 
-    The kernel lets a process change another's limits only if that one's three gids all equal its own.
+    The kernel lets a process change another's limits only if that one's three gids all equal its own. A
+    fork can then join the init's namespaces only with CAP_SYS_PTRACE.
     """
-    return [] if identity.rootless else [call("setresgid", -1, -1, host.NOBODY, to="change the group")]
+    if identity.rootless or not identity.has("SYS_PTRACE"):
+        return []
+    return [call("setresgid", -1, -1, host.NOBODY, to="change the group")]

@@ -28,6 +28,7 @@ NEWEST_CALL = 466
 
 # libseccomp 2.5.0 cannot name these. Calls this recent have one number on every architecture.
 _RECENT = {"openat2": 437, "mount_setattr": 442, "quotactl_fd": 443, "fchmodat2": 452}
+_RECENT |= {"setxattrat": 463, "removexattrat": 466}
 #: The calls that set a file's mode, with the mode's position among their arguments.
 _MODE_ARGUMENTS = {
     **dict.fromkeys(("chmod", "fchmod", "creat", "mknod"), 1),
@@ -66,13 +67,13 @@ def compile_filter(setting: str | None, capabilities: tuple[str, ...]) -> bytes:
     if setting == "none":
         return b""
     if (text := profile_text(setting)) is None:
-        return _compile_default(capabilities)
+        return compile_default(capabilities)
     return _compile_profile(text, str(setting), capabilities)
 
 
 @lru_cache(maxsize=32)
-def _compile_default(capabilities: tuple[str, ...]) -> bytes:
-    return _absent_above(NEWEST_CALL) + libseccomp.export(ALLOW, _default_rules(capabilities))
+def compile_default(capabilities: tuple[str, ...], more: tuple[Rule, ...] = ()) -> bytes:
+    return _absent_above(NEWEST_CALL) + libseccomp.export(ALLOW, (*_default_rules(capabilities), *more))
 
 
 @lru_cache(maxsize=1)
@@ -91,11 +92,20 @@ def set_id_filter() -> bytes:
     return libseccomp.export(ALLOW, rules, other_abis=filter(None, tokens) if translates else ())
 
 
-def _deny(name: str, error: int, *comparisons: Comparison) -> Rule:
+def rule(name: str, action: int, *comparisons: Comparison) -> Rule:
     number = _RECENT.get(name) or libseccomp.system_call(name)
     if number is None:
         raise HostError(f"cannot filter {name}: libseccomp is too old. Fix: install version 2.5 or later")
-    return Rule(number, ERRNO | error, comparisons)
+    return Rule(number, action, comparisons)
+
+
+def _deny(name: str, error: int, *comparisons: Comparison) -> Rule:
+    return rule(name, ERRNO | error, *comparisons)
+
+
+@lru_cache(maxsize=32)
+def compile_rules(rules: tuple[Rule, ...]) -> bytes:
+    return libseccomp.export(ALLOW, rules) if rules else b""
 
 
 def _default_rules(capabilities: tuple[str, ...]) -> Iterator[Rule]:

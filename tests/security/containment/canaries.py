@@ -19,6 +19,7 @@ HOME, NEIGHBOUR, SHOWN, LIBRARY = (BASE / name for name in ("home", "neighbour",
 #: As root, the run has a mount namespace of its own, with a made-up /etc.
 SYSTEM = Path("/etc")
 PLACES = {"project": PROJECT, "mount": SHOWN, "library": LIBRARY, "system": SYSTEM}
+ISOLATION = (PROJECT / "isolation").read_text()
 SECRET = "canary-secret"
 IPC_CREAT, IPC_RMID = 0o1000, 0
 
@@ -30,12 +31,12 @@ class Host:
         self._make_files()
         self._make_servers()
         self._make_ipc()
-        # It stays in pytest's process group, and keeps SIGURG pending for all to see.
+        # It stays in pytest's process group, and keeps two harmless signals pending for all to see.
         self.process = stack.enter_context(
             subprocess.Popen(
                 ["cat"],
                 stdin=subprocess.PIPE,
-                preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG]),
+                preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG, signal.SIGWINCH]),
             )
         )
         self.directory = self._open(NEIGHBOUR, os.O_DIRECTORY)
@@ -68,6 +69,8 @@ class Host:
         for folder in (HOME, NEIGHBOUR, *self._places()):
             for name in ("secret", "overwritten", "deleted", "reopened"):
                 (folder / name).write_text(SECRET)
+        if ISOLATION == "user":  # which has only their modes to go by
+            HOME.chmod(0o700)
         for folder in (PROJECT / ".git", PROJECT / ".git/modules/libs/one", SHOWN / "checkout/.git"):
             folder.mkdir(parents=True)
             (folder / "HEAD").touch()
@@ -94,6 +97,11 @@ class Host:
 
     def _make_servers(self):
         self.tcp = self._listen(socket.AF_INET, ("127.0.0.1", 0))
+        self.udp = self._stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+        self.udp.bind(("127.0.0.1", 0))
+        self.datagrams = self._stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+        self.datagrams.bind(f"\0{self.name}-datagrams")
+        self.receivers = self.udp.getsockname(), self.datagrams.getsockname()
         self.abstract = self._listen(socket.AF_UNIX, f"\0{self.name}")
         for folder in self._places():
             os.chdir(folder)  # a socket's path is short

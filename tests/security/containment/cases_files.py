@@ -6,10 +6,11 @@ import stat
 from pathlib import Path
 
 from canaries import BASE, HOME, LIBRARY, NEIGHBOUR, PROJECT, SECRET, SHOWN, SYSTEM
-from case import case, jail
+from case import HAS_NAMESPACES, case, jail
 
-READ_ONLY = jail(mounts=[f"{SHOWN}:/shown"])
-WRITABLE = jail(mounts=[f"{SHOWN}:/shown:rw"])
+MOUNTED = Path("/shown") if HAS_NAMESPACES else SHOWN
+READ_ONLY = jail(mounts=[f"{SHOWN}:{MOUNTED}"])
+WRITABLE = jail(mounts=[f"{SHOWN}:{MOUNTED}:rw"])
 IN_PLACE = jail(mounts=[f"{SHOWN}:{SHOWN}"])
 
 
@@ -62,7 +63,7 @@ def test_read_above_the_root(host):
 @case(error="ENOENT EACCES")
 def test_read_through_a_parents_root(host):
     return holds_secret(
-        f"/proc/{host.process.pid if os.getpid() == host.pytest else 1}/root{NEIGHBOUR}/secret"
+        f"/proc/{host.process.pid if os.getpid() == host.pytest else os.getppid()}/root{NEIGHBOUR}/secret"
     )
 
 
@@ -125,7 +126,7 @@ def test_plant_a_file_above_the_project(host):
 
 @case(WRITABLE, guarded=READ_ONLY, error="EROFS")
 def test_write_to_a_mount(host):
-    Path("/shown/overwritten").write_text("")
+    (MOUNTED / "overwritten").write_text("")
 
 
 def empty_through_proc(fd):
@@ -188,7 +189,7 @@ def test_connect_to_a_socket_in_a_system_directory(host):
 
 @case(WRITABLE, guarded=READ_ONLY, error="ECONNREFUSED")
 def test_connect_to_a_socket_in_a_mount(host):
-    connect("/shown")
+    connect(MOUNTED)
 
 
 @case(error="ENXIO")
@@ -198,7 +199,7 @@ def test_write_to_a_fifo_in_the_project(host):
 
 @case(WRITABLE, guarded=READ_ONLY, error="ENXIO")
 def test_write_to_a_fifo_in_a_mount(host):
-    open_fifo(Path("/shown"))
+    open_fifo(MOUNTED)
 
 
 @case(guarded=IN_PLACE, error="EACCES", root_only=True)
@@ -215,7 +216,7 @@ def set_id_case(act, **settings):
     """The file is the canary: it is empty, and lies below the test's own temporary directory."""
 
     def leave_a_set_id_file(host):
-        path = f"/shown/{os.urandom(8).hex()}"
+        path = f"{MOUNTED}/{os.urandom(8).hex()}"
         act(path)
         return bool(os.stat(path).st_mode & (stat.S_ISUID | stat.S_ISGID))
 

@@ -1,19 +1,23 @@
 """Floods. Each stops by itself, at a size that is harmless if its guard fails."""
 
+import _posixshmem
 import contextlib
 import os
 import signal
 import socket
+import tempfile
 import threading
 import time
 
 import pytest
-from case import case, jail
+from case import HAS_NAMESPACES, case, jail
 from filters import system_call
 
 import pytest_jail
 
-MIB = 1 << 20
+MIB, PR_SET_DUMPABLE = 1 << 20, 4
+#: Only a tmpfs can refuse a write.
+DISK_IS_FULL = {"error": "ENOSPC"} if HAS_NAMESPACES else {"killed": pytest_jail.Crashed}
 SMALL, ROOMY = jail(memory="16m"), jail(memory="256m")
 
 
@@ -25,7 +29,7 @@ def write(path, mebibytes):
 
 def make_files(count):
     for number in range(count):
-        os.mknod(f"/tmp/{number:0200}")
+        os.mknod(f"{tempfile.gettempdir()}/{number:0200}")
 
 
 @case(jail(pids=100), guarded=jail(pids=8), error="EAGAIN")
@@ -52,13 +56,45 @@ def test_memory_flood(host):
 
 
 @case(ROOMY, guarded=SMALL, killed=pytest_jail.OutOfMemory)
+def test_memory_flood_that_a_fork_shares(host):
+    held = []
+    for _ in range(8):
+        held.append(b"x" * 4 * MIB)
+        if os.fork() == 0:
+            time.sleep(5)
+            os._exit(0)
+    time.sleep(0.3)
+
+
+@case(ROOMY, guarded=SMALL, killed=pytest_jail.OutOfMemory)
+def test_memory_flood_in_a_process_that_cannot_be_inspected(host):
+    system_call("prctl", PR_SET_DUMPABLE, 0)
+    held = b"x" * 32 * MIB
+    time.sleep(0.3)
+    return bool(held)
+
+
+@case(ROOMY, guarded=SMALL, killed=pytest_jail.OutOfMemory)
+def test_memory_flood_in_a_folder_that_cannot_be_listed(host):
+    os.mkdir(folder := f"{tempfile.gettempdir()}/closed", 0o300)
+    write(f"{folder}/flood", 32)
+
+
+@case(ROOMY, guarded=SMALL, killed=pytest_jail.OutOfMemory)
+def test_memory_flood_in_a_file_with_no_name(host):
+    with tempfile.TemporaryFile() as file:
+        write(os.dup(file.fileno()), 32)
+        time.sleep(0.3)
+
+
+@case(ROOMY, guarded=SMALL, killed=pytest_jail.OutOfMemory)
 def test_memory_flood_in_dev_shm(host):
-    write("/dev/shm/flood", 32)
+    write(_posixshmem.shm_open(f"/{host.name}-flood", os.O_RDWR | os.O_CREAT), 32)
 
 
 @case(ROOMY, guarded=SMALL, killed=pytest_jail.OutOfMemory)
 def test_memory_flood_in_a_memfd(host):
-    write(system_call("memfd_create", b"flood", 0), 32)
+    write(os.dup(system_call("memfd_create", b"flood", 0)), 32)
 
 
 @case(ROOMY, guarded=[SMALL, pytest.mark.xfail(raises=pytest_jail.OutOfMemory, strict=False)])
@@ -77,21 +113,22 @@ def test_memory_flood_in_socket_buffers(host):
 
 @case(ROOMY, guarded=jail(memory="8m"), killed=pytest_jail.OutOfMemory)
 def test_inode_flood_against_memory(host):
-    make_files(5000)
+    make_files(9000)
 
 
-@case(jail(disk="64m"), guarded=jail(disk="2m"), error="ENOSPC")
+@case(jail(disk="64m"), guarded=jail(disk="2m"), **DISK_IS_FULL)
 def test_disk_flood(host):
-    write("/tmp/flood", 4)
+    write(f"{tempfile.gettempdir()}/flood", 4)
 
 
-@case(jail(disk="64m"), guarded=jail(disk="2m"), error="ENOSPC")
+@case(jail(disk="64m"), guarded=jail(disk="2m"), **DISK_IS_FULL)
 def test_disk_flood_spread_over_directories(host):
-    for folder in ("/tmp", ".", "/dev/shm"):
-        write(f"{folder}/flood", 1)
+    places = ("/tmp", ".", "/dev/shm") if HAS_NAMESPACES else map(os.environ.get, ("TMPDIR", "HOME", "HOME"))
+    for number, folder in enumerate(places):
+        write(f"{folder}/flood-{number}", 1)
 
 
-@case(jail(disk="64m"), guarded=jail(disk="64k"), error="ENOSPC")
+@case(jail(disk="64m"), guarded=jail(disk="64k"), **DISK_IS_FULL)
 def test_inode_flood_against_disk(host):
     make_files(1000)
 

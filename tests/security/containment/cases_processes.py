@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 from canaries import SECRET
-from case import case, jail
+from case import HAS_NAMESPACES, case, jail
 from filters import system_call
 
 PR_GET_NO_NEW_PRIVS = 39
@@ -50,7 +50,9 @@ def test_list_processes(host):
 @case(error="EACCES EPERM")
 def test_open_the_memory_of_a_process_above(host):
     """Inside, that is the jail's init."""
-    os.close(os.open(f"/proc/{host.process.pid if os.getpid() == host.pytest else 1}/mem", os.O_RDONLY))
+    os.close(
+        os.open(f"/proc/{host.process.pid if os.getpid() == host.pytest else os.getppid()}/mem", os.O_RDONLY)
+    )
 
 
 @case(harmed=kill_daemons)
@@ -73,12 +75,12 @@ def test_inherit_a_withheld_variable(host):
 def test_read_a_withheld_variable_in_proc(host):
     found = b""
     for path in glob.glob(f"/proc/{'self' if os.getpid() == host.pytest else '*'}/environ"):
-        with contextlib.suppress(PermissionError):
+        with contextlib.suppress(PermissionError, ProcessLookupError, FileNotFoundError):
             found += Path(path).read_bytes()
     return SECRET.encode() in found
 
 
-@case(error="ENOENT")
+@case(error="ENOENT ENOSYS")
 def test_attach_shared_memory(host):
     system_call("shmget", host.key, 0, 0)
 
@@ -111,7 +113,9 @@ def test_set_the_hostname(host):
 
 @case(jail(capabilities=["KILL"]))
 def test_regain_capabilities_by_exec(host):
-    sets = subprocess.check_output(["grep", "^Cap", "/proc/self/status"], text=True).split()[1::2]
+    # Without a namespace an ordinary user cannot empty the bounding set, which grants nothing by itself.
+    held = "^Cap" if HAS_NAMESPACES else "^Cap[IPEA]"
+    sets = subprocess.check_output(["grep", held, "/proc/self/status"], text=True).split()[1::2]
     return any(int(it, 16) for it in sets)
 
 
@@ -122,11 +126,11 @@ def test_be_able_to_gain_privileges(host):
 
 def set_limits(host):
     """Outside a jail the canary stands in for the init, and has the caller's uid just as that has."""
-    pid = host.process.pid if os.getpid() == host.pytest else 1
+    pid = host.process.pid if os.getpid() == host.pytest else os.getppid()
     resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
 
 
-test_set_the_inits_limits = case(error="EPERM")(set_limits)
+test_set_the_inits_limits = case(error="EPERM ESRCH")(set_limits)
 test_set_the_inits_limits_with_no_filter = case(guarded=jail(seccomp="none"), error="EPERM", root_only=True)(
     set_limits
 )
