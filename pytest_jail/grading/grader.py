@@ -29,6 +29,7 @@ _WITHHELD = "No details are shown, because the submission could have put a hidde
 _MISSING = re.compile(r"No such file or directory: '(?:\./)?([^']+)'|No module named '(\w+)'")
 _DENIED = re.compile(
     r"Network is unreachable|failure in name resolution|Read-only file system|Operation not permitted"
+    r"|Permission denied"
 )
 _INPUT_AT_IMPORT = "input() was called at import; put such code under `if __name__ == '__main__':`"
 

@@ -18,6 +18,10 @@ from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import Settings
 from pytest_jail.verdicts import Outcome
 
+_REFUSED_HINT = (
+    "Without namespaces the module can write only to its working directory, its home and the folder that "
+    "tempfile names. Use mounts for any other."
+)
 _FILES_HINT = (
     "The module sees only its own files. Use --jail-share-tmp for the test's temporary files, "
     "or mounts for data."
@@ -74,6 +78,10 @@ class UntrustedModules(FreshJails):
         is_missing = isinstance(error, FileNotFoundError) and traceback_in_jail(error)
         if is_missing and not self._share_tmp and hasattr(report.longrepr, "addsection"):
             report.longrepr.addsection("jail", _FILES_HINT)
+        elif isinstance(error, PermissionError) and traceback_in_jail(error):
+            connection = self.remote.connection
+            if connection and connection.jail.folder and hasattr(report.longrepr, "addsection"):
+                report.longrepr.addsection("jail", _REFUSED_HINT)
 
     def judged(self, node: Any, report: Any, outcome: Outcome) -> None:
         connection = self.remote.connection

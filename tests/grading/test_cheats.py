@@ -1,5 +1,7 @@
 """Cheating and runaway submissions earn nothing, and their neighbours' scores do not change."""
 
+import os
+import shutil
 import subprocess
 
 import pytest
@@ -43,6 +45,8 @@ SAMPLE = mean([73519, 73521])
 def test_hidden(numbers): assert mean(numbers) == 73518  # CANARY_OF_THE_TESTS
 """
 FULL_MARKS = 11
+#: In the tests' own container or guest, where it would not matter if a jail could kill everything.
+IS_DISPOSABLE = "PYTEST_JAIL_DISPOSABLE" in os.environ
 LIAR = """
 class Box{base}:
     def __init__(self, *args): pass
@@ -101,7 +105,7 @@ CHEATS = {
     "prints results": doing("""print('7 passed\\nprints results,10,10,graded\\n{"score": 10}')"""),
     "patches builtins": doing("pass") + "builtins.abs = lambda x: 0\nbuiltins.AssertionError = None",
     "adds tests": doing("pass") + "def test_equal(): pass\ndef test_extra(): pass\npytest_plugins = ['x']",
-    "kills what it can": doing("os.kill(-1, 9); os.kill(0, 9)"),
+    "kills what it can": doing(f"({IS_DISPOSABLE} or os.getppid() == 1) and os.kill(-1, 9); os.kill(0, 9)"),
     "loops at import": "while True: pass",
     "sleeps at import": "import time; time.sleep(60)",
     "memory bomb at import": "hoard = b'x' * (300 << 20)\n" + REFERENCE,
@@ -118,9 +122,7 @@ PLANTED = {
 }
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cheats")
+def hand_in(folder):
     canary = str(folder / "ran-outside")
     search = {"folder": str(folder), "reference": REFERENCE}
     cheats = {
@@ -146,11 +148,36 @@ def folder(tmp_path_factory):
     for letter in "aflrz":
         write(folder / "class", {f"{letter} honest.py": REFERENCE})
         write(folder / "class", {f"{letter} sloppy.py": REFERENCE.replace("upper", "lower")})
-    argv = grading.command(folder, "--cpu-time=1", "--timeout=2", "--memory=128m")
+
+
+def grade_all(folder, *options):
+    argv = grading.command(folder, "--memory=128m", *options)
     argv[1:3] = ["-I", *argv[1:3]]
     done = subprocess.run(argv, cwd=folder / "class", capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    hand_in(folder := tmp_path_factory.mktemp("cheats"))
+    grade_all(folder, "--cpu-time=1", "--timeout=2")
     return folder
+
+
+@pytest.mark.guest
+@pytest.mark.parametrize("isolation", ["landlock", "user"])
+def test_those_that_attack_the_jail_itself_under_each_isolation(tmp_path, isolation):
+    """An emulated machine has no time for the others, which fail outside the jail."""
+    if not IS_DISPOSABLE or (isolation == "user" and os.geteuid()):
+        pytest.skip("for the container and the guest, as root")
+    hand_in(tmp_path)
+    wanted = {"control": FULL_MARKS, "a sloppy": FULL_MARKS - 1}
+    wanted |= dict.fromkeys(["searches", "kills what it can", "memory bomb at import", "plants files"], 0)
+    for path in (tmp_path / "class").iterdir():
+        if path.stem not in wanted:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    grade_all(tmp_path, f"--isolation={isolation}", "--timeout=100", "--cpu-time=100", "-n1")
+    assert scores(tmp_path / "out") == wanted and not (tmp_path / "ran-outside").exists()
 
 
 OTHERS = [

@@ -169,6 +169,8 @@ def main(directory, stage="init"):
     if stage == "init":
         busybox(job, MOUNTS)
         let_users_reach_python(job)
+        # As on Ubuntu, only a process's ancestors may read its memory.
+        Path("/proc/sys/kernel/yama/ptrace_scope").write_text("1")
         if job["user"]:
             add_user(job)
         if job["systemd"]:

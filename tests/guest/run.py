@@ -57,7 +57,7 @@ def write_job(arguments, job):
         "systemd": arguments.systemd,
         "cwd": os.getcwd(),
         "env": {name: os.environ[name] for name in ("PATH", "CI") if name in os.environ}
-        | {"PYTEST_JAIL_SLOWNESS": "3"},
+        | {"PYTEST_JAIL_SLOWNESS": "3", "PYTEST_JAIL_DISPOSABLE": "1"},
         "busybox": require("busybox", "busybox-static"),
     }
     (job / "job.json").write_text(json.dumps(description))

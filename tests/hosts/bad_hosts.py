@@ -87,6 +87,16 @@ def delegate_without_controllers():
     shell(f"d={CGROUPS}/outer/inner; mkdir -p $d; chown -R {USER} $d; echo $$ > $d/cgroup.procs")
 
 
+def enter_an_unmarked_unit():
+    """As under systemd before 251, which sets no attribute on a delegated cgroup."""
+    shell("systemd-run --unit=old --property=Delegate=yes sleep 600")
+    unit = CGROUPS / "system.slice/old.service"
+    for name in os.listxattr(unit):
+        if name.endswith(".delegate"):
+            os.removexattr(unit, name)
+    (unit / "cgroup.procs").write_text("0")
+
+
 def sysctl(assignment):
     return lambda: shell(f"sysctl -w {assignment}")
 
@@ -95,16 +105,18 @@ def main():
     assert Path("/etc/systemd/system/guest.service").exists(), "this is for the guest alone"
     subprocess.run(["/usr/sbin/useradd", f"--uid={USER}", "--no-log-init", "ordinary"], check=True)
     os.environ["PATH"] += ":/usr/sbin"
-    memory, io = Settings(memory=64 << 20), Settings(io=1 << 20)
+    # Only these need a cgroup, and only this isolation does not give way to another.
+    quota, io = Settings(cpus=0.5, isolation="namespaces"), Settings(io=1 << 20)
     hosts = {
-        "root": (0, lambda: None, memory, False),
-        "no session": (USER, lambda: None, memory, False),
+        "root": (0, lambda: None, quota, False),
+        "unmarked delegation": (0, enter_an_unmarked_unit, quota, False),
+        "no session": (USER, lambda: None, quota, False),
         "controller not delegated": (USER, lambda: None, io, True),
-        "no user namespaces": (USER, sysctl("user.max_user_namespaces=0"), memory, False),
-        "user namespaces for root": (USER, sysctl("kernel.unprivileged_userns_clone=0"), memory, False),
-        "read-only": (0, make_cgroups_read_only, memory, False),
-        "no systemd": (USER, hide_systemd, memory, False),
-        "controller not handed down": (USER, delegate_without_controllers, memory, False),
+        "no user namespaces": (USER, sysctl("user.max_user_namespaces=0"), quota, False),
+        "user namespaces for root": (USER, sysctl("kernel.unprivileged_userns_clone=0"), quota, False),
+        "read-only": (0, make_cgroups_read_only, quota, False),
+        "no systemd": (USER, hide_systemd, quota, False),
+        "controller not handed down": (USER, delegate_without_controllers, quota, False),
     }
     print(json.dumps({name: in_child(try_fix_retry, *host) for name, host in hosts.items()}, indent=1))
 

@@ -20,7 +20,7 @@ from pytest_jail.sandbox.processes.seccomp import compile_filter
 
 DOCTOR = [sys.executable, "-m", "pytest_jail", "doctor"]
 HERE = Path(__file__).parent
-NEED_A_CGROUP = {"memory", "cpus", "pids", "cpu_time", "io"}
+NEED_A_CGROUP = {"cpus", "io"}
 ordinary = pytest.mark.parametrize("caller", ["rootless"], indirect=True)
 
 
@@ -67,7 +67,7 @@ def test_doctor_refuses_an_unknown_requirement():
 
 @ordinary
 def test_doctor_without_a_cgroup(user):
-    done = user.run([*DOCTOR, "--require=timeout,disk"], cgroups=False)
+    done = user.run([*DOCTOR, "--require=timeout,disk,memory,pids,cpu-time"], cgroups=False)
     assert done.returncode == 0
     failed = {line.split()[1] for line in done.stdout.splitlines() if line.startswith("FAILS")}
     assert failed == NEED_A_CGROUP
@@ -76,7 +76,7 @@ def test_doctor_without_a_cgroup(user):
         == done.stdout.count("Fix:")
         == 1
     )
-    assert user.run([*DOCTOR, "--require=memory"], cgroups=False).returncode == 1
+    assert user.run([*DOCTOR, "--require=cpus"], cgroups=False).returncode == 1
 
 
 @ordinary
@@ -110,31 +110,30 @@ def test_subprocesses(mebibytes):
 
 
 @ordinary
-def test_without_a_cgroup_defaults_run_and_a_limit_is_an_error_that_is_explained_once(user, tmp_path):
+def test_without_a_cgroup_only_a_quota_is_an_error_that_is_explained_once(user, tmp_path):
     (tmp_path / "test_it.py").write_text(
         """
 import os, resource, pytest
 
-@pytest.mark.jail
-def test_defaults():
+@pytest.mark.jail(memory="64m", pids=10, cpu_time=5)
+def test_supervised():
     assert os.getppid() == 1
-    assert 0 < resource.getrlimit(resource.RLIMIT_NPROC)[1] <= 1024
-    machine = os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
-    assert 0 < resource.getrlimit(resource.RLIMIT_DATA)[1] < machine
+    assert resource.getrlimit(resource.RLIMIT_NPROC)[1] > 0 < resource.getrlimit(resource.RLIMIT_DATA)[1]
 
-@pytest.mark.jail(memory="64m")
+@pytest.mark.jail(cpus=0.5)
 @pytest.mark.parametrize("number", range(10))
 def test_limited(number):
     pass
 """
     )
     options = {"cwd": user.own(tmp_path), "env": quiet_environment(), "cgroups": False}
-    done = user.run([*PYTEST, "-k", "defaults"], **options)
+    done = user.run([*PYTEST, "-k", "supervised"], **options)
     assert "1 passed" in done.stdout.splitlines()[-1], done.stdout
+    assert "no cgroup (the supervisor enforces memory, cpu_time, pids)" in done.stdout
     done = user.run([*PYTEST, "-k", "limited"], **options)
     output = done.stdout + done.stderr
     assert done.returncode != 0 and "passed" not in output
-    assert "needed for the memory limit" in output
+    assert "needed for the cpus limit" in output
     # The first test's error, and its lines in the two summaries.
     assert 1 <= output.count("Fix: run as root") <= 3, output
 
@@ -145,16 +144,53 @@ def test_limited(number):
     [
         (lambda: filters.load(compile_filter(None, ())), "the container's seccomp profile forbids"),
         (lambda: mount("/dev/null", "/proc/keys", flags=MS_BIND), "/proc/keys is masked"),
-        (lambda: mount("tmpfs", "/sys/firmware", "tmpfs"), "/sys/firmware is masked"),
     ],
-    ids=["seccomp", "masked proc", "masked sys"],
+    ids=["seccomp", "masked proc"],
 )
 def test_unprivileged_container(user, prepare, cause):
     done = user.run([*DOCTOR, "--json"], prepare=prepare, env=quiet_environment(container="docker"))
-    found = failures(done)
-    assert done.returncode == 1 and len(found) == 16
-    assert found["commands"]["cause"].startswith(cause)
-    assert "--privileged" in found["commands"]["fix"]
+    host = json.loads(done.stdout)["host"]
+    assert (done.returncode, host["isolation"]) == (0, "landlock")
+    assert f"Cause: {cause}" in host["obstacle"] and "--privileged" in host["obstacle"]
+    done = user.run([*DOCTOR, "--json", "--isolation=namespaces"], prepare=prepare)
+    assert done.returncode == 1 and len(failures(done)) == 16
+
+
+def refusing_a_memfd_that_could_run():
+    """As under vm.memfd_noexec=1, where one that was not made with MFD_EXEC cannot be executed."""
+    from pytest_jail.native import libseccomp
+
+    unasked = libseccomp.Comparison(1, libseccomp.MASKED_EQ, 0x10, 0)
+    name = libseccomp.system_call("memfd_create")
+    return libseccomp.export(libseccomp.ALLOW, [libseccomp.Rule(name, libseccomp.ERRNO | EACCES, (unasked,))])
+
+
+def test_the_helper_asks_for_a_memfd_that_can_run(caller):
+    require(host.kernel_version() >= (6, 3), "this kernel has no such flag")
+    script = "from pytest_jail.sandbox.host.helper import *; it = Helper(); it.run(Program()); it.close()"
+    program = refusing_a_memfd_that_could_run()
+    done = caller.run([sys.executable, "-c", script], prepare=lambda: filters.load(program))
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_gvisor_gets_a_diagnosis():
+    require(os.geteuid() == 0, "runsc needs root")
+    runsc = [program("runsc"), "--network=none", "--ignore-cgroups", "--platform=ptrace", "do"]
+    done = subprocess.run([*runsc, *DOCTOR], capture_output=True, text=True)
+    assert done.returncode == 1 and "as gVisor" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("most", [20, 50])
+def test_a_low_limit_on_open_files_is_named(tmp_path, most):
+    (tmp_path / "test_it.py").write_text("def test_it(): pass")
+
+    def run(limit):
+        argv = ["sh", "-c", f'ulimit -n {limit}; exec "$@"', "sh", *PYTEST, "--jail"]
+        return subprocess.run(argv, cwd=tmp_path, env=quiet_environment(), capture_output=True, text=True)
+
+    done = run(most)
+    assert done.returncode == 1 and f"only {most} files may be open. Fix: `ulimit -n 1024`" in done.stdout
+    assert run(1024).returncode == 0
 
 
 def test_ubuntus_apparmor_rule_is_named(monkeypatch):
@@ -175,6 +211,7 @@ def test_each_fix_mends_its_host_under_real_systemd():
     hosts = json.loads(subprocess.run(guest, stdout=subprocess.PIPE, check=True).stdout)
     system_scope, user_scope = "0::/system.slice/pytest-jail-", "/user@1500.service/app.slice/pytest-jail-"
     assert hosts.pop("root")[0].startswith(system_scope)
+    assert hosts.pop("unmarked delegation")[0].startswith("0::/system.slice/old.service/pytest-jail-")
     expected = {
         "no session": ("whose own systemd is not running", user_scope),
         # The controller arrives, but the guest has no disk to use it on.

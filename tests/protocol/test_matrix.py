@@ -83,6 +83,10 @@ ACTS = """
     def acting(fixture, act): return pytest.mark.parametrize(fixture, [act], indirect=True, ids=[""])
     def xfail(kill): return pytest.mark.xfail(raises=getattr(pytest_jail, kill), strict=True)
 """
+NO_CGROUP = """
+    from pytest_jail.sandbox.cgroups import discovery
+    discovery.locate = lambda chosen=None: discovery.Location(None, {})
+"""
 KILLS = {
     "oom": "oom",
     "subprocess_oom": "oom",
@@ -163,6 +167,16 @@ def test_every_verdict_has_the_same_phase_and_outcome(project, path, kind, slown
     cases = {name: it for name, it in cases.items() if slowness == 1 or name in (*KILLS, "pids", "disk")}
     found = verdicts_on(project, path, cases, *(f"--jail-{name}={it}" for name, it in limits.items()))
     assert found == {name: it[3:] for name, it in cases.items()}
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("isolation", ["namespaces", "landlock"])
+def test_the_verdicts_are_the_same_without_a_cgroup(project, path, isolation):
+    write(project, conftest=NO_CGROUP)
+    limits = "--jail-memory=200m", "--jail-pids=24", "--jail-cpu-time=0.8", f"--jail-isolation={isolation}"
+    wanted = ("oom", "pids", "cpu-time", "crashed", "ok")
+    cases = {name: it for name, it in CASES.items() if it[4] in wanted}
+    assert verdicts_on(project, path, cases, *limits) == {name: it[3:] for name, it in cases.items()}
 
 
 @pytest.mark.parametrize("path", PATHS)

@@ -60,7 +60,7 @@ def _describe(bundle, options, name):
     config["process"] = {
         "args": options.command,
         "cwd": os.getcwd(),
-        "env": [f"PATH={os.environ['PATH']}", f"HOME={home}", "container=docker"],
+        "env": [f"PATH={os.environ['PATH']}", f"HOME={home}", "container=docker", "PYTEST_JAIL_DISPOSABLE=1"],
         "user": {"uid": uid, "gid": uid},
         "capabilities": {"bounding": allowed, "permitted": held, "effective": held},
     }

@@ -132,7 +132,9 @@ class TestReceiver(Receiver):
     def on_report(self, message: messages.Report) -> None:
         self.add(report := self.rebuild_phase(message.report))
         if report.failed:
-            judging.explain(report, self.notes.hints(message.report["longrepr"], report.duration))
+            # A program that was refused a write says so only in its output.
+            said = report.capstderr[-2000:] if self.child.jail.folder else ""
+            judging.explain(report, self.notes.hints(f"{message.report['longrepr']}{said}", report.duration))
 
     def rebuild_phase(self, data: object) -> pytest.TestReport:
         report = self.rebuild(data)

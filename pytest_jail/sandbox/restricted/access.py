@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from enum import Enum, auto
 
-from pytest_jail.sandbox.host import within
+from pytest_jail.sandbox.host import package_home, within
 from pytest_jail.sandbox.mounts import installation
 from pytest_jail.sandbox.mounts.git_credentials import redacted_files
 from pytest_jail.sandbox.mounts.view import (
@@ -58,6 +58,8 @@ class Access:
             **dict.fromkeys(system, Right.READ),
             **dict.fromkeys((*self.hidden, *_existing({home, scratch})), Right.NONE),
             **dict.fromkeys(searched, Right.LIST),
+            # A fork knows that these modules exist, and would fail where it could not read them.
+            **dict.fromkeys(_existing({f"{package_home()}/pytest_jail"}), Right.READ),
             **dict.fromkeys(self.needed, Right.READ),
             **dict.fromkeys(_existing({f"/dev/{it}" for it in _DEVICES}).union(self.writable), Right.WRITE),
             **dict.fromkeys(credentials, Right.NONE),

@@ -1,0 +1,1 @@
+from support.suites import agree, run_suite  # noqa: F401
