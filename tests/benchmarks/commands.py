@@ -59,6 +59,28 @@ def library(folder):
     yield Race("a new Jail, /bin/true, closed", ours, peers, 2, count, 3)
 
 
+def landlock(folder):
+    import sandlock
+
+    count, shown = 300, ["/usr", "/lib", "/lib64", "/bin", "/etc", "/proc", "/dev"]
+
+    def ours():
+        for _ in range(count):
+            with Jail(isolation="landlock") as jail:
+                jail.run(["/bin/true"], check=True)
+
+    def peer(**limits):
+        def side():
+            for _ in range(count):
+                with sandlock.Sandbox(fs_readable=shown, fs_writable=[str(folder)], **limits) as box:
+                    assert box.run(["/bin/true"]).success
+
+        return side
+
+    peers = {"sandlock": peer(), "sandlock with limits": peer(max_memory="512M", max_processes=1024)}
+    yield Race("a new Jail under Landlock, /bin/true, closed", ours, peers, 2, count)
+
+
 def run(folder):
     ours = _repeated([TOOL, "run", _root(folder), "/bin/true"], 20)
     peers = {"runc": _repeated(_runc(folder), 20), "python": _repeated([sys.executable, "-c", "pass"], 20)}
@@ -80,6 +102,43 @@ def output(folder):
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
     ours, plain = (command([*pytest, *it], "1 passed", cwd=folder) for it in (["--jail"], []))
     yield Race("50 MB of output from a test", ours, {"plain": plain}, rounds=3)
+
+
+OVERSHOOT = """
+import statistics, sys
+from pytest_jail import Jail
+from pytest_jail.sandbox.cgroups import discovery
+discovery.locate = lambda chosen=None: discovery.Location(None, {})
+growing = "import os\\nheld = []\\nfor _ in range(1000): held.append(b'x' * 2**20); os.write(1, b'.')"
+spinning = "import os, time\\nwhile (t := time.process_time()) < 5: print(t, flush=True); sum(range(10**5))"
+
+def worst(name, unit, measure):
+    found = [measure() for _ in range(20)]
+    print(f"{name}: median {statistics.median(found):.0f}, most {max(found):.0f} {unit} past the limit")
+
+def memory(count):
+    with Jail(memory="256m") as jail:
+        script = f'for n in $(seq {count}); do "$0" -S -c "$1" & done; wait'
+        done = jail.run(["sh", "-c", script, sys.executable, growing])
+        assert done.verdict == "oom"
+        return len(done.stdout) - 256
+
+def cpu():
+    with Jail(cpu_time=0.3) as jail:
+        done = jail.run([sys.executable, "-S", "-c", spinning])
+        assert done.verdict == "cpu-time"
+        return (float(done.stdout.split()[-1]) - 0.3) * 1000
+
+worst("memory, one process", "MiB", lambda: memory(1))
+worst("memory, four processes", "MiB", lambda: memory(4))
+worst("cpu_time", "ms", cpu)
+"""
+
+
+def overshoot(folder):
+    """How far a jail gets past its limits without a cgroup, by its own count."""
+    subprocess.run([sys.executable, "-c", OVERSHOOT], cwd=folder, check=True)
+    yield from ()
 
 
 def doctor(folder):
@@ -121,4 +180,4 @@ def memory(folder):
     return ()
 
 
-BENCHMARKS = [library, run, output, doctor, memory]
+BENCHMARKS = [library, landlock, overshoot, run, output, doctor, memory]

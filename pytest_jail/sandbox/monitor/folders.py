@@ -96,6 +96,10 @@ def remove_litter(duties: Duties) -> None:
 
 def remove(folder: str) -> None:
     """After the owner's death its will removes the same files, and each walk can upset the other."""
+    with contextlib.suppress(OSError):  # most jails leave nothing
+        for part in (*PARTS, ""):
+            os.rmdir(f"{folder}/{part}")
+        return
     for _ in range(10):
         with contextlib.suppress(OSError):
             cleanup.remove_directory(folder)

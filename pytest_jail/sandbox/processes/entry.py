@@ -56,13 +56,13 @@ class Restraints(NamedTuple):
     #: The calls that the monitor decides, and those that are denied beside the default filter's.
     decided: tuple[Rule, ...] = ()
     denied: tuple[Rule, ...] = ()
-    has_ruleset: bool = False
+    rulesets: int = 0
 
 
 class Entry:
-    """The steps expect these descriptors: one for the init's use, the cgroups', the monitor's socket and a
-    Landlock ruleset if the restraints need them, and then those to be mapped. ``tree`` is None if there are
-    no namespaces."""
+    """The steps expect these descriptors: one for the init's use, the cgroups', the monitor's socket
+    and Landlock's rulesets if the restraints need them, and then those to be mapped. ``tree`` is None if
+    there are no namespaces."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class Entry:
         self._cgroups = [received(1 + index) for index in range(len(cgroup_fds))]
         self._join = cgroups.join_steps(name, self._cgroups)
         first = 1 + len(cgroup_fds)
-        self._lent = [received(first + it) for it in range(self.asks_monitor + restraints.has_ruleset)]
+        self._lent = [received(first + it) for it in range(self.asks_monitor + restraints.rulesets)]
         if self._unified and not tree:  # what a keeper forks is born in the keeper's cgroup
             self._join = self._move_into_cgroup()
         self._join += privileges.score_steps(spec.settings)
@@ -97,7 +97,9 @@ class Entry:
             *self._restrain(restraints),
             *privileges.surrender_steps(spec.settings, identity, tree is not None),
         ]
-        self._filter = privileges.filter_steps(spec.settings, identity, restraints.denied)
+        self._filter = privileges.filter_steps(spec.settings, identity, bool(restraints.denied))
+        #: The init takes these ahead of time, and its commands inherit the result. A fork takes them itself.
+        self.denying = privileges.denying_steps(restraints.denied)
         self.for_fork = lru_cache(32)(self._for_fork)
         self.for_command = lru_cache(32)(self._for_command)
 
@@ -108,8 +110,8 @@ class Entry:
     def _restrain(self, restraints: Restraints) -> list[Step]:
         """The process hands its filter's listener to the monitor while no jailed code can inspect it."""
         steps = [call("prctl", linux.PR_SET_NO_NEW_PRIVS, 1)] if self._lent else []
-        if restraints.has_ruleset:
-            steps.append(call("landlock_restrict_self", self._lent[-1], 0, to="restrict with Landlock"))
+        for ruleset in self._lent[self.asks_monitor :]:
+            steps.append(call("landlock_restrict_self", ruleset, 0, to="restrict with Landlock"))
         if restraints.decided:
             from pytest_jail.sandbox.monitor.orders import encode
 
@@ -184,6 +186,7 @@ class Entry:
             call("prctl", linux.PR_SET_DUMPABLE, 1),
             *self._make_way(cwd),
             call("chdir", cwd, to=CHDIR, on=cwd),
+            *self.denying,
             *self._filter,
         ]
         return Program(before), Program(after)

@@ -91,19 +91,26 @@ def bpf_program(code: bytes) -> Record:
     return Record((Inline(struct.pack("H6x", len(code) // 8)), code))
 
 
-def filter_steps(settings: Settings, identity: Identity, denied: tuple[Rule, ...]) -> list[Step]:
-    """A jail that must be ``denied`` more relies on the default filter too. A profile adds to that."""
-    capabilities = settings.capabilities or ()
-    filters = [compile_default(capabilities, denied)] if denied else []
-    if not denied or settings.seccomp not in (None, "default"):
-        filters.append(compile_filter(settings.seccomp, capabilities))
+def _loading(code: bytes) -> Step:
+    mode, flags = linux.SECCOMP_SET_MODE_FILTER, linux.SECCOMP_FILTER_FLAG_SPEC_ALLOW
+    return call("seccomp", mode, flags, bpf_program(code), to="load the seccomp filter")
+
+
+def denying_steps(denied: tuple[Rule, ...]) -> list[Step]:
+    """The default filter and these rules, for a jail that relies on both whatever its settings say."""
+    return (
+        [call("prctl", linux.PR_SET_NO_NEW_PRIVS, 1), _loading(compile_default((), denied))] if denied else []
+    )
+
+
+def filter_steps(settings: Settings, identity: Identity, has_default: bool) -> list[Step]:
+    capabilities, is_default = settings.capabilities or (), settings.seccomp in (None, "default")
+    filters = [] if has_default and is_default else [compile_filter(settings.seccomp, capabilities)]
     writes_to_host = any(mount.writable for mount in settings.mounts or ())
     if writes_to_host and not identity.rootless and "FSETID" not in capabilities:
         # First, since a profile may forbid loading another filter.
         filters.insert(0, set_id_filter())
-    mode, flags = linux.SECCOMP_SET_MODE_FILTER, linux.SECCOMP_FILTER_FLAG_SPEC_ALLOW
-    programs = (bpf_program(code) for code in filters if code)
-    return [call("seccomp", mode, flags, program, to="load the seccomp filter") for program in programs]
+    return [_loading(code) for code in filters if code]
 
 
 def init_steps(identity: Identity) -> list[Step]:

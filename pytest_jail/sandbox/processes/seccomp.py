@@ -73,7 +73,9 @@ def compile_filter(setting: str | None, capabilities: tuple[str, ...]) -> bytes:
 
 @lru_cache(maxsize=32)
 def compile_default(capabilities: tuple[str, ...], more: tuple[Rule, ...] = ()) -> bytes:
-    return _absent_above(NEWEST_CALL) + libseccomp.export(ALLOW, (*_default_rules(capabilities), *more))
+    return _absent_above(NEWEST_CALL) + libseccomp.export(
+        ALLOW, (*_default_rules(capabilities), *more), tree=bool(more)
+    )
 
 
 @lru_cache(maxsize=1)
@@ -105,7 +107,7 @@ def _deny(name: str, error: int, *comparisons: Comparison) -> Rule:
 
 @lru_cache(maxsize=32)
 def compile_rules(rules: tuple[Rule, ...]) -> bytes:
-    return libseccomp.export(ALLOW, rules) if rules else b""
+    return libseccomp.export(ALLOW, rules, tree=True) if rules else b""
 
 
 def _default_rules(capabilities: tuple[str, ...]) -> Iterator[Rule]:

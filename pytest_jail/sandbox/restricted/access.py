@@ -97,6 +97,13 @@ class Access:
                 pending += (it for name in names_in(path) if not os.path.islink(it := f"{path}/{name}"))
         return found
 
+    def outline(self, scratch: str) -> dict[str, Right] | None:
+        """A few grants that cover all of ``grants`` but not the scratch directory, if there are such."""
+        found: dict[str, Right] = {it: right for it, right in self._rights.items() if right is not Right.NONE}
+        if any(within(scratch, it) and right is not Right.LIST for it, right in found.items()):
+            return None
+        return found
+
     def closed_to_others(self) -> str | None:
         """The first thing that keeps a spare uid from what the jail needs."""
         return next(filter(None, map(barrier, (*self._links, *self.needed))), None)

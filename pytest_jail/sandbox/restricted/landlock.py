@@ -23,7 +23,7 @@ def abi() -> int:
 
 
 def ruleset_steps(grants: Mapping[str, Right], folders: list[str]) -> list[Step]:
-    """Give back a ruleset. ``folders`` do not exist yet, and may be written to."""
+    """Give back a ruleset. ``folders`` may be written to, and need not exist yet."""
     version, to = abi(), "make a Landlock ruleset"
     handled = _ALL_OF_VERSION_2 | _TRUNCATE * (version >= GOVERNS_TRUNCATION)
     bits = {

@@ -45,7 +45,7 @@ class RestrictedJail(OpenJail):
             is_online, spare = self.settings.network == "host", self._uid if plan.has_spare_uid else None
             own = self.folder, spare, plan.writable, is_online, not plan.has_landlock, plan.hosts
             self._engage(self._runtime.monitor(), Duties._make((*self._unmetered(), *own)), locks)
-        self._entry_fds += ruleset
+        self._entry_fds += (*plan.shared_rulesets, *ruleset)
         self._add_line(self._init)
 
     def _add_line(self, init: Init) -> None:

@@ -61,9 +61,7 @@ class RestrictedPlan(Plan):
             access.hide_roots_files()
         self.writable = access.writable
         self._own_folders = [f"{self.folder}/{it}" for it in folders.PARTS]
-        self._ruleset = (
-            landlock.ruleset_steps(access.grants(), self._own_folders) if self.has_landlock else []
-        )
+        shared, self._ruleset = self._ruleset_steps(scratch) if self.has_landlock else ([], [])
         self._listings = self._listing_times()
         named = [it for it in settings.connect or () if it.host and it.port and settings.network != "host"]
         lines = "".join(f"{address_of(it)}\t{it.host}\n" for it in named if address_of(it) != it.host)
@@ -76,7 +74,9 @@ class RestrictedPlan(Plan):
             hosts=bool(self.hosts),
         )
         restraints = Restraints(
-            (*calls.decided(gaps), *self.task_rules()), (*calls.denied(gaps),), self.has_landlock
+            (*calls.decided(gaps), *self.task_rules()),
+            (*calls.denied(gaps),),
+            self.has_landlock + bool(shared),
         )
         if self.has_spare_uid:
             spec = spec._replace(settings=settings._replace(user=User(SPARE_UID, SPARE_UID)))
@@ -86,10 +86,19 @@ class RestrictedPlan(Plan):
         )
         self.helper = Helper()
         try:
-            self.helper.run(Program(self._helper_steps()), self._cgroup_fds)
+            self.shared_rulesets = self.helper.run(
+                Program([*self._helper_steps(), *shared]), self._cgroup_fds
+            )
         except BaseException:
             self.helper.close()
             raise
+
+    def _ruleset_steps(self, scratch: str) -> tuple[list[Step], list[Step]]:
+        """For a ruleset that all its jails share, if that pays, and for each one's own. Both apply."""
+        grants, outline = self._access.grants(), self._access.outline(scratch)
+        if outline is None or len(grants) < 2 * len(outline):
+            return [], landlock.ruleset_steps(grants, self._own_folders)
+        return landlock.ruleset_steps(grants, [scratch]), landlock.ruleset_steps(outline, self._own_folders)
 
     def _check_modes(self, closed: str | None) -> None:
         how = 'isolation="user" keeps files from a jail by their modes alone'
@@ -130,10 +139,12 @@ class RestrictedPlan(Plan):
             call("mkdirat", linux.AT_FDCWD, it, 0o700, to="create a directory", on=it)
             for it in self._own_folders
         ]
-        return [*steps, *self._give_back_pidfd(), *self._ruleset]
+        return [*steps, *self._give_back_pidfd(), *self._ruleset, *self.entry.denying]
 
     def close(self) -> None:
         unused: list[Order] = [*self._orders]
         super().close()
+        for fd in self.shared_rulesets:
+            os.close(fd)
         for order in unused:
             folders.remove(self.folder.replace(NAME, order.name))
