@@ -82,6 +82,10 @@ ORDINARY = """
             os.killpg(child.pid, signal.SIGTERM)
         assert child.returncode == -signal.SIGTERM
 
+    def test_tempfile_knows_its_folder(monkeypatch):
+        monkeypatch.setattr(os, "unlink", None)
+        assert os.path.isdir(tempfile.mkdtemp())
+
     def test_a_pipeline():
         assert subprocess.check_output("echo a | cat | cat >/dev/stdout", shell=True) == b"a\\n"
 
@@ -105,7 +109,7 @@ def test_ordinary_tests_agree(agree, slowness):
         f"{it} {LANDLOCK}" for it in ("--jail", "--jail -n2", "--jail-scope=module", "--jail-scope=worker")
     ]
     done = agree(ORDINARY, modes=modes if slowness == 1 else modes[:1])
-    assert done.words().count("PASSED") == 13
+    assert done.words().count("PASSED") == 14
 
 
 def test_each_test_has_a_temporary_directory_and_a_home_of_its_own(run_suite):

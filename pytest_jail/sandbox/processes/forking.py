@@ -114,8 +114,9 @@ def move_into(address: bytes) -> None:
     for name, part in (("HOME", "home"), ("TMPDIR", "tmp")) if folder else ():
         if os.environ.get(name, "").startswith(f"{parent}/"):
             os.environ[name] = f"{folder}/{part}"
-    if folder and "tempfile" in sys.modules:
-        sys.modules["tempfile"].tempdir = None  # type: ignore[attr-defined]
+    # To find its directory anew, tempfile would make a file and remove it, in the middle of a test.
+    if folder and getattr(module := sys.modules.get("tempfile"), "tempdir", None):
+        vars(module)["tempdir"] = os.environ.get("TMPDIR")
 
 
 def has_native_threads() -> bool:
