@@ -218,6 +218,17 @@ class Settings(NamedTuple):
             adjustable=True,
         ),
     ] = None
+    strict: Annotated[
+        bool | None,
+        Definition(
+            values.switch,
+            "",
+            "fail a test that leaks a process, changes a project file or is refused the network",
+            "off",
+            adjustable=True,
+            pytest_only=True,
+        ),
+    ] = None
     scope: Annotated[
         str | None,
         Definition(

@@ -1,5 +1,7 @@
 """Text for people: sizes, and a jail's words made harmless."""
 
+from collections.abc import Sequence
+
 _ESCAPED = [
     *range(0x09),
     *range(0x0B, 0x20),
@@ -24,3 +26,10 @@ def format_size(size: float) -> str:
             break
         size /= 1024
     return f"{round(size, 1):g} {unit}"
+
+
+def lines_up_to(lines: Sequence[str], number: int, function: str) -> tuple[str, ...]:
+    """A function's source from its ``def`` to that line, if that is near, made printable."""
+    before = lines[max(number - 40, 0) : number] if number <= len(lines) else []
+    starts = [at for at, it in enumerate(before) if f"def {function}(" in it]
+    return tuple(printable(it.rstrip()[:500]) for it in before[starts[-1] if starts else -1 :])

@@ -146,6 +146,11 @@ def _choose(word: str, known: Collection[str]) -> str:
     return word
 
 
+def switch(value: object, base: str) -> bool:
+    word = _choose(str(value).strip().lower(), ("true", "false", "yes", "no", "on", "off", "1", "0"))
+    return word in ("true", "yes", "on", "1")
+
+
 def choice(*words: str) -> Callable[[object, str], str]:
     return lambda value, base: _choose(_text(value).strip().lower(), words)
 

@@ -61,6 +61,35 @@ class Usage(NamedTuple):
     throttled_periods: int = 0
 
 
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    #: Its function's lines up to that one, if the jail could read the file.
+    source: tuple[str, ...] = ()
+
+
+class MemoryUse(NamedTuple):
+    """What a jail's memory was. Reports use these field names."""
+
+    heap_bytes: int
+    file_bytes: int
+    shared_bytes: int
+    subprocess_bytes: int
+    #: Pages that a fork of pytest has copied by touching them.
+    copied_bytes: int
+
+
+class Evidence(NamedTuple):
+    """What a jail was doing when it was killed. The frames are its own word."""
+
+    #: The thread that matters comes first, and each has its outermost frame first.
+    threads: tuple[tuple[Frame, ...], ...] = ()
+    memory: MemoryUse | None = None
+    #: The command line of the subprocess that was the cause, or was still running at a timeout.
+    subprocess: str = ""
+
+
 class Outcome(NamedTuple):
     """A verdict and its evidence."""
 
@@ -71,3 +100,4 @@ class Outcome(NamedTuple):
     usage: Usage = Usage()
     #: The command lines of the processes that were left running, made printable.
     leaked_processes: tuple[str, ...] = ()
+    evidence: Evidence = Evidence()

@@ -1,4 +1,4 @@
-"""Run with: pytest -v docs/examples/test_limits.py"""
+"""Run with: pytest -v --xfail-tb docs/examples/test_limits.py"""
 
 import os
 import time

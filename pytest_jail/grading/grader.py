@@ -42,7 +42,9 @@ class Grader:
         root = _lay_out(assignment)
         settings = parse_settings(assignment.flags, assignment.base)
         private = [*assignment.private, root]
-        spec = untrusted_spec(Spec(settings, cgroup=assignment.cgroup), assignment.modules, private)
+        spec = untrusted_spec(
+            Spec(settings, holds_at_limit=True, cgroup=assignment.cgroup), assignment.modules, private
+        )
         self._exam = Exam(assignment, root, spec, Conduct(root), SameChances(assignment.seed()), OwnTime())
         #: For the teacher.
         self.remarks: list[str] = []

@@ -45,6 +45,7 @@ _PYTEST = {
     "_pytest.tmpdir": "TempPathFactory._basetemp TempPathFactory._given_basetemp "
     "pytest_configure._tmp_path_factory",
     "_pytest._io.terminalwriter": "TerminalWriter._file",
+    "_pytest._code.code": "ReprEntry ReprExceptionInfo ReprFileLocation ReprTraceback ReprTracebackNative",
     "_pytest.debugging": "_enter_pdb._pdbshown",
     "pluggy": "PluginManager._inner_hookexec",
 }

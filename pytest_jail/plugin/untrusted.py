@@ -54,7 +54,7 @@ class UntrustedModules(FreshJails):
                     f'scope="{settings.scope}" cannot be combined with --jail-untrusted: each test gets a '
                     "fresh jail, in which what wider fixtures did is repeated"
                 )
-            spec = Spec(settings, cgroup=options.flag_path(self._config, "cgroup"))
+            spec = Spec(settings, holds_at_limit=True, cgroup=options.flag_path(self._config, "cgroup"))
             self._specs[settings] = untrusted_spec(spec, self._names, self._private)
         return self._specs[settings]
 

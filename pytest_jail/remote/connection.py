@@ -26,12 +26,13 @@ from pytest_jail.sandbox.environment import minimal_environment
 from pytest_jail.sandbox.forks.zygote import Zygote
 from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.sandbox.watch import Watch
+from pytest_jail.sandbox.witness import Selector, Witness
 from pytest_jail.text import printable
 from pytest_jail.verdicts import Outcome
 
 __tracebackhide__ = True
 SERVER = "pytest_jail.remote.serving.server:prepare"
-_CHANNEL = 3
+_CHANNEL, _STACKS = 3, 4
 #: A replay that is quiet and shorter than this is not worth a verdict of its own.
 _NEGLIGIBLE_SECONDS = 0.05
 #: Each of these libraries' threads would count against ``pids``.
@@ -85,8 +86,15 @@ class Connection:
                 ours.callback(os.close, reader)
                 theirs.callback(os.close, fds[number])
                 self._pipes[reader] = self._sink(stream)
+            stacks, fds[_STACKS] = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            ours.callback(os.close, stacks)
+            theirs.callback(os.close, fds[_STACKS])
+            #: Chooses the frames that a kill shows.
+            self.select: Selector = lambda frames: []
+            self._witness = Witness(jail, stacks, lambda frames: self.select(frames), is_our_fork=False)
             self.variables = _ONE_THREAD | minimal_environment(jail)
             self._process = _zygote(entry, os.getpid()).fork(jail, env=self.variables, cwd=jail.top, fds=fds)
+            self._witness.process = self._process
             self._socket.setblocking(False)
             self._channel, self._fd = Channel(self._socket, MAX_BYTES), [self._socket.fileno()]
             self._resources = ours.pop_all()
@@ -107,6 +115,7 @@ class Connection:
         """The watch, with its clock running."""
         if self._watch is None:
             self._watch, self._is_resting = Watch(self.jail, excused=self._waited_for_a_core), False
+            self._watch.witness = self._witness
             for reader, sink in self._pipes.items():
                 self._watch.capture(reader, sink)
             self._queued = _queued_seconds("/proc/thread-self/schedstat")

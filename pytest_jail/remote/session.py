@@ -359,6 +359,7 @@ class Session:
         try:
             with patches.lifted():
                 connection = self.connection = self._connect()
+                connection.select = self.source.own_frames
                 connection.send(self._start)
                 connection.send(wire.pack(["compiled", None, *self._compiled]))
                 if self._log:

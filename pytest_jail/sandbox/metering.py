@@ -22,8 +22,8 @@ class Metered:
 
     _pidfd: int
 
-    def __init__(self, cgroups: Cgroups, name: str, limits: Limits) -> None:
-        self.cgroups, self.limits = cgroups, limits
+    def __init__(self, cgroups: Cgroups, name: str, limits: Limits, *, holds: bool) -> None:
+        self.cgroups, self.limits, self._holds = cgroups, limits, holds
         #: The name of its cgroup, below the run's.
         self.name = name
         #: There is no cgroup to count its memory or its CPU time.
@@ -42,9 +42,8 @@ class Metered:
 
     # The monitor
 
-    def _unmetered(self) -> tuple[bool, bool]:
-        """Whether no cgroup counts its memory, and its tasks."""
-        return "memory" not in self.cgroups.fds, "pids" not in self.cgroups.fds
+    def _duties(self) -> Duties:
+        return Duties("memory" not in self.cgroups.fds, "pids" not in self.cgroups.fds, self._holds)
 
     def _engage(self, monitor: Monitor, duties: Duties, fds: Sequence[int]) -> None:
         self._monitor = monitor
@@ -84,7 +83,7 @@ class Metered:
 
     def recent_counters(self) -> Counters:
         """The peak is that since it was last reset."""
-        counters = self.cgroups.counters(self.name, self.limits)
+        counters = self.cgroups.counters(self.name, self.limits, holds=self._holds)
         if self._monitor is None:
             return counters
         seen = self.reading()

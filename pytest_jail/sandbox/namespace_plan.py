@@ -12,8 +12,9 @@ from pytest_jail.sandbox.cgroups.base import Cgroups
 from pytest_jail.sandbox.host import Identity
 from pytest_jail.sandbox.host.helper import Helper, write_steps
 from pytest_jail.sandbox.mounts import mounting
+from pytest_jail.sandbox.mounts.own_cgroups import own_cgroup_steps
 from pytest_jail.sandbox.mounts.tree import Kind, Node
-from pytest_jail.sandbox.mounts.view import View
+from pytest_jail.sandbox.mounts.view import View, barrier
 from pytest_jail.sandbox.plan import NAME, Plan
 from pytest_jail.sandbox.processes import privileges
 from pytest_jail.sandbox.processes.entry import Entry, Restraints
@@ -60,7 +61,11 @@ class NamespacePlan(Plan):
                 borrowed.callback(os.close, fds[-1])
                 return received(len(fds) - 1)
 
-            self._mounts = mounting.Mounts(view.tree, identity, self._own_network, id_map)
+            shown = {} if spec.layout else cgroups.shown(self.controllers)
+            own_cgroups = own_cgroup_steps(
+                shown, NAME, has_high=spec.holds_at_limit and "memory" in cgroups.fds
+            )
+            self._mounts = mounting.Mounts(view.tree, identity, self._own_network, id_map, own_cgroups)
             self.overlays = self._mounts.overlays
             self.helper.run(Program(self._staging_steps(identity, user.uid, user.gid)), fds)
             cgroup_mounts = [
@@ -103,6 +108,10 @@ class NamespacePlan(Plan):
 
     def shows(self, path: str) -> bool:
         return self._tree.peek(self._tree.resolve(path)) is not None
+
+    def can_read(self, path: str) -> bool:
+        node = self._tree.showing(path)
+        return node is not None and not (node.guarded and barrier(path))
 
     def _build_steps(self, limits: Limits) -> list[Step]:
         build = self._namespace_steps()

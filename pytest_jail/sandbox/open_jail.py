@@ -55,7 +55,7 @@ class OpenJail(Metered):
     """A jail with nothing in it but its init. Any thread may call its methods."""
 
     def __init__(self, spec: Spec, limits: Limits, plan: Plan, order: Order, runtime: Runtime) -> None:
-        super().__init__(plan.cgroups, order.name, order.limits)
+        super().__init__(plan.cgroups, order.name, order.limits, holds=spec.holds_at_limit)
         self.spec, self.settings = spec, spec.settings
         self.hostname = spec.settings.hostname or order.name
         self.isolation = plan.spec.settings.isolation or "namespaces"
@@ -70,7 +70,7 @@ class OpenJail(Metered):
         self._fds: list[int] = []
         self._entry_fds = [*plan.entry.cgroup_fds]
         self._processes: list[Process] = []
-        self._keeps_descriptors = False
+        self._keeps_descriptors, self._unroutable = False, 0
         self._gates: Gates | None = None
         self._root: int | None = None
         self._overlays: tuple[Overlay, ...] = ()
@@ -94,8 +94,8 @@ class OpenJail(Metered):
         if len(fds) < 2:
             raise failure("open another jail", "", errno.EMFILE)
         self._pidfd, self._layer, *self._taps = fds
-        if any(self._unmetered()) or self.is_estimated:
-            self._engage(self._runtime.monitor(), Duties(*self._unmetered()), [self._layer])
+        if self.is_estimated or "pids" not in self.cgroups.fds:
+            self._engage(self._runtime.monitor(), self._duties(), [self._layer])
             self._tell("root", self.pid, fds=[self._pidfd])
 
     def _engage(self, monitor: Monitor, duties: Duties, fds: Sequence[int]) -> None:
@@ -409,11 +409,17 @@ class OpenJail(Metered):
             self._resize(limits)
             self.limits = limits
 
+    def make_room(self, size: int) -> None:
+        """Let a jail that is about to be killed have that much more memory than its limit."""
+        self._write_limits(
+            self.limits, self.limits._replace(memory_bytes=(self.limits.memory_bytes or 0) + size)
+        )
+
     def _resize(self, limits: Limits) -> None:
         self._init.resize(self._layer, self._plan.disk_options(limits))
 
     def _write_limits(self, old: Limits, new: Limits) -> None:
-        for write in self.cgroups.changes(old, new):
+        for write in self.cgroups.changes(old, new, holds=self._holds):
             try:
                 self.cgroups.apply(self.name, write)
             except OSError as error:
@@ -426,9 +432,24 @@ class OpenJail(Metered):
         """Since the last call. Empty unless the spec ``holds_pytest``."""
         return {port for tap in self._taps for port in network.refused_ports(tap)}
 
+    def has_served(self, port: int) -> bool:
+        return network.has_served(self.pid, port)
+
     def went_abroad(self) -> bool:
-        """Whether it has tried to reach another host, a name server included."""
-        return bool(network.unroutable_packets(self.pid))
+        """Whether it has tried to reach another host since the last call, a name server included."""
+        before, self._unroutable = self._unroutable, network.unroutable_packets(self.pid)
+        return self._unroutable > before
+
+    def can_read(self, path: str) -> bool:
+        """Whether it could read the host's file at that real path."""
+        is_open = os.stat(path).st_mode & 0o004 or (
+            os.stat(path).st_uid == os.geteuid() and not self.settings.user
+        )
+        return bool(is_open) and self._plan.can_read(path)
+
+    def file_bytes(self) -> int:
+        space = os.fstatvfs(self._layer)
+        return (space.f_blocks - space.f_bfree) * space.f_frsize
 
     def waiting_times(self, pid: int) -> str:
         """The path of a process's ``schedstat``."""

@@ -127,6 +127,10 @@ class Plan:
     def shows(self, path: str) -> bool:
         raise NotImplementedError
 
+    def can_read(self, path: str) -> bool:
+        """Whether its jails find the host's own file at that real path, as far as modes let them."""
+        return self.shows(path)
+
     def disk_options(self, limits: Limits) -> dict[str, int]:
         raise NotImplementedError
 
@@ -161,7 +165,7 @@ class Plan:
         directories = range(_FIRST_CGROUP_FD, _FIRST_CGROUP_FD + len(self._cgroup_fds))
         build = [call("prctl", linux.PR_SET_NAME, "jail-init")]
         build += [call("mkdirat", fd, NAME, 0o755, to="create a cgroup") for fd in directories]
-        for write in self.cgroups.changes(Limits(), limits):
+        for write in self.cgroups.changes(Limits(), limits, holds=self.spec.holds_at_limit):
             build += self._write_steps(write)
         build += self._build_steps(limits)
         # A frozen process does not die, and a throttled one takes its time.

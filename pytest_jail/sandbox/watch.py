@@ -10,11 +10,12 @@ from pytest_jail.sandbox.cgroups.base import Counters
 from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.sandbox.processes.process import Process
 from pytest_jail.text import format_size
-from pytest_jail.verdicts import Outcome, Usage, Verdict
+from pytest_jail.verdicts import Evidence, Outcome, Usage, Verdict
+lazy from pytest_jail.sandbox.witness import Witness
 
 #: How often counters are read while a jail runs. A payload may wait for ever on a child that was killed.
 _TICK_SECONDS = 0.1
-_CHUNK = 1 << 16
+_CHUNK, _MUCH_CACHE = 1 << 16, 1 << 20
 _CORES = os.cpu_count() or 1
 
 
@@ -40,10 +41,13 @@ class Watch:
         self._stop = stop or jail.kill
         self._sinks: dict[int, Callable[[bytes], object]] = {}
         self._output = 0
-        self._disk_was_full = False
+        self._disk_was_full = self._was_held = False
         self._broken = ""
         self._before, self._peak_is_own = jail.begin_measuring(self, first=first)
-        self._sampled_memory = 0
+        self._sampled_memory = self._most_cache = 0
+        #: Asked before a kill and after a crash.
+        self.witness: Witness | None = None
+        self._evidence = Evidence()
         self._waiter, self._pipes = select.poll(), select.poll()
         self._interest: object = None
         #: The timeout's clock. The other limits go on applying while it is held.
@@ -178,7 +182,7 @@ class Watch:
         counters = self._counters()
         used = 0.0 if self._lifted else counters.cpu_seconds - self._before.cpu_seconds
         self._next_sample = monotonic() + self._sample_interval(used)
-        if counters.oom_kills > self._before.oom_kills:
+        if self._was_held or counters.oom_kills > self._before.oom_kills:
             self._fire(Verdict.OOM)
         elif self._disk_was_full and self.jail.folder:
             self._fire(Verdict.CRASHED)
@@ -198,12 +202,32 @@ class Watch:
             self._broken = f"cannot read the jail's counters: {error}"
             self._fire(Verdict.BROKEN)
             return self._before
-        self._sampled_memory = max(self._sampled_memory, counters.memory_bytes)
+        if self.fired is None:
+            self._was_held |= counters.is_held or self._was_refused(counters)
+        self._most_cache = max(self._most_cache, counters.cache_bytes)
+        held = counters.memory_bytes - counters.cache_bytes
+        if self.witness and counters.cache_bytes > self._before.cache_bytes + _MUCH_CACHE:
+            # The cgroup's peak may be that of the cache, and hide an earlier one of the payload's.
+            held = min(
+                held + self.witness.freed_bytes(), counters.peak_memory_bytes - self._before.cache_bytes
+            )
+        self._sampled_memory = max(self._sampled_memory, held)
         return counters
+
+    def _was_refused(self, counters: Counters) -> bool:
+        is_new = counters.peak_memory_bytes > self._before.peak_memory_bytes
+        if not (self.witness and counters.may_have_been_refused and is_new):
+            return False
+        if self.witness.has_complained():
+            return True
+        # Or else it was cache that filled the cgroup, of files that have been deleted since.
+        return counters.is_squeezed and self.witness.disk_traffic() < (self.jail.limits.memory_bytes or 0) / 8
 
     def _fire(self, verdict: Verdict) -> None:
         if not self.fired:
             self.fired = verdict
+            if self.witness:
+                self._evidence = self.witness.before_kill(verdict)
             self._end(self._stop)
 
     def _end(self, stop: Callable[[], None]) -> None:
@@ -232,9 +256,9 @@ class Watch:
         self._disk_was_full |= no_space and self.jail.limits.disk_bytes is not None
         now, before = self._counters(), self._before
         self.jail.end_measuring(self)
-        peak = now.peak_memory_bytes
-        if not self._peak_is_own and peak <= before.peak_memory_bytes:
-            peak = max(before.memory_bytes, self._sampled_memory)
+        peak = now.peak_memory_bytes - self._most_cache
+        if not self._peak_is_own and now.peak_memory_bytes <= before.peak_memory_bytes:
+            peak = before.memory_bytes - before.cache_bytes
         cpu = now.cpu_seconds - before.cpu_seconds
         if self.jail.is_estimated and process:
             peak, cpu = (
@@ -249,20 +273,26 @@ class Watch:
             max(now.throttled_periods - before.throttled_periods, 0),
         )
         verdict, message = self._judge(now, usage, None if completed else process, completed)
-        return Outcome(verdict, message, self.jail.limits, usage, leaked)
+        if verdict is Verdict.OOM:
+            usage = usage._replace(peak_memory_bytes=self.jail.limits.memory_bytes or 0)
+        elif verdict is Verdict.CRASHED and self.witness and not self.fired:
+            self._evidence = self.witness.after_crash()
+        return Outcome(verdict, message, self.jail.limits, usage, leaked, self._evidence)
 
     def _judge(
         self, now: Counters, usage: Usage, ended: Process | None, completed: bool
     ) -> tuple[Verdict, str]:
         limits = self.jail.limits
-        if now.oom_kills > self._before.oom_kills:
-            peak = format_size(min(usage.peak_memory_bytes, limits.memory_bytes or usage.peak_memory_bytes))
-            if not now.at_memory_limit:
-                return (
-                    Verdict.BROKEN,
-                    f"the machine or an enclosing cgroup ran out of memory; the jail's peak was {peak}",
-                )
-            return Verdict.OOM, f"out of memory: limit {format_size(limits.memory_bytes or 0)}, peak {peak}"
+        was_killed = now.oom_kills > self._before.oom_kills
+        if was_killed and not (now.at_memory_limit or self._was_held):
+            peak = format_size(usage.peak_memory_bytes)
+            return (
+                Verdict.BROKEN,
+                f"the machine or an enclosing cgroup ran out of memory; the jail's peak was {peak}",
+            )
+        if was_killed or self._was_held:
+            limit = format_size(limits.memory_bytes or 0)
+            return Verdict.OOM, f"out of memory: limit {limit}, peak {limit}"
         if self.fired is Verdict.TIMEOUT:
             return Verdict.TIMEOUT, f"timed out: limit {limits.timeout_seconds:g} s"
         if limits.cpu_seconds and usage.cpu_seconds >= limits.cpu_seconds:

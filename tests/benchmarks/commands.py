@@ -108,7 +108,7 @@ OVERSHOOT = """
 import statistics, sys
 from pytest_jail import Jail
 from pytest_jail.sandbox.cgroups import discovery
-discovery.locate = lambda chosen=None: discovery.Location(None, {})
+discovery.locate = lambda *_, **__: discovery.Location(None, {})
 growing = "import os\\nheld = []\\nfor _ in range(1000): held.append(b'x' * 2**20); os.write(1, b'.')"
 spinning = "import os, time\\nwhile (t := time.process_time()) < 5: print(t, flush=True); sum(range(10**5))"
 

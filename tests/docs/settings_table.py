@@ -14,7 +14,7 @@ def current_page():
     for name, it in DEFINITIONS.items():
         notes = " (repeatable)" * it.many + " (pytest only)" * it.pytest_only
         notes += " (`Jail` and `run` only)" * it.commands_only
-        rows.append((f"`{name}`", f"`{it.metavar}`", it.help + notes, it.default))
+        rows.append((f"`{name}`", f"`{it.metavar or 'true|false'}`", it.help + notes, it.default))
     table = "".join("| " + " | ".join(re.sub(r"([|*])", r"\\\1", it) for it in row) + " |\n" for row in rows)
     page = re.sub(r"\| Setting \|.*?\n(?=\n)", lambda _: table, PAGE.read_text(), count=1, flags=re.S)
     harmless = ", ".join(f"`{name}`" for name in HARMLESS)

@@ -29,8 +29,11 @@ def test_the_first_example(caller, tmp_path, busybox_root, foreign):
     shutil.copy(PROJECT / "docs/examples/test_limits.py", tmp_path)
     flags = [f"--jail-rootfs={busybox_root}"] * foreign
     done = caller.run(
-        [sys.executable, "-m", "pytest", "-v", "-p", "no:randomly", *flags], cwd=caller.own(tmp_path)
+        [sys.executable, "-m", "pytest", "-v", "--xfail-tb", "-p", "no:randomly", *flags],
+        cwd=caller.own(tmp_path),
     )
     assert re.findall(r"::test_\w+ ([A-Z]+)", done.stdout) == ["PASSED", "XFAIL", "THROTTLED"], done.stdout
     assert re.search(r"OOM-KILLED \S+ - out of memory: limit 64 MiB, peak 64 MiB", done.stdout)
+    [place] = re.findall(r"test_limits.py:\d+: OutOfMemory", (PROJECT / "README.md").read_text())
+    assert place in done.stdout
     assert done.returncode == 0

@@ -85,7 +85,7 @@ ACTS = """
 """
 NO_CGROUP = """
     from pytest_jail.sandbox.cgroups import discovery
-    discovery.locate = lambda chosen=None: discovery.Location(None, {})
+    discovery.locate = lambda *_, **__: discovery.Location(None, {})
 """
 KILLS = {
     "oom": "oom",

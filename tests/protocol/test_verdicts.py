@@ -46,21 +46,21 @@ def test_every_verdict(case, tmp_path):
     found = {name: (word, verdicts[name]) for name, word in result.outcomes().items()}
     for name in ("test_loops", "test_burns"):
         # A slow machine can use these short limits up before the call begins.
-        if result.report(name, "setup")["longrepr"].endswith("during setup"):
+        if ", during setup" in result.report(name, "setup")["longrepr"]:
             found[name] = ("failed", verdicts[name])
     assert found == EXPECTED
     assert result.exit_code == 1
 
     killed = result.report("test_takes_300_mib")
-    assert re.fullmatch(r"out of memory: limit 64 MiB, peak 6[\d.]+ MiB, during call", killed["longrepr"])
+    assert "out of memory: limit 64 MiB, peak 64 MiB, during call" in killed["longrepr"]
     assert killed["sections"][0] == ["Captured stdout call", "before the kill\n"]
     assert killed["sections"][1][1].endswith("logged before the kill")
-    assert "in test_segfault" in str(result.report("test_segfault")["sections"])
+    assert "def test_segfault(" in result.report("test_segfault")["longrepr"]
     assert "SIGABRT" in result.report("test_abort")["longrepr"]
     assert "limit 8" in result.report("test_too_many_threads")["longrepr"]
     assert len(result.report("test_prints")["sections"][0][1]) == 100 << 10
     in_teardown = result.report("test_dies_in[teardown]", "teardown")
-    assert in_teardown["longrepr"].endswith("during teardown")
+    assert ", during teardown" in in_teardown["longrepr"]
     assert [text for _, text in in_teardown["sections"]] == ["in the setup\n", "in the teardown\n"]
 
     usage = result.jails["test_limits.py::test_throttled"]["usage"]

@@ -119,6 +119,10 @@ def test_a_test_and_a_fixture_that_name_another_host(caller):
     assert "1 failed, 2 passed" in run("--jail-connect=10.99.0.7:5432")
     assert "3 passed" in run("--jail-connect=db:5432,10.99.0.8:5432")
     assert "3 passed" in run("--jail-network=host")
+    (caller.home / "test_it.py").write_text(
+        "import socket\ndef test_swallowed(): socket.socket().connect_ex(('10.99.0.7', 5432))"
+    )
+    assert "1 passed" in run("--jail") and "was refused the network" in run("--jail", "--jail-strict")
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")

@@ -257,7 +257,7 @@ class FreshJails:
         self._problem, self._outcome, self._phase_ended = None, None, False
         if problem is not None:
             self._blamed = True
-            self._fail(report, call, problem, outcome)
+            self._fail(report, call, problem, outcome, item.config.getoption("tbstyle", "auto"))
         self._add_rulings(report, [] if problem is None else [str(problem)])
         if outcome is not None:
             self._has_verdict = True
@@ -268,7 +268,7 @@ class FreshJails:
             self.reset()
         return report
 
-    def _fail(self, report: Any, call: Any, problem: Exception, outcome: Outcome | None) -> None:
+    def _fail(self, report: Any, call: Any, problem: Exception, outcome: Outcome | None, style: str) -> None:
         """An xfail mark may expect a kill. Nothing else turns one of these into a pass or a skip."""
         if report.failed and call.excinfo and isinstance(call.excinfo.value, Misbehaved | CannotCross):
             return  # its traceback shows the call
@@ -276,7 +276,9 @@ class FreshJails:
         report.outcome, report.jail_problem = "passed", True
         if outcome is not None and outcome.verdict.error and isinstance(problem, outcome.verdict.error):
             phases, when = {report.when: report}, report.when
-            judging.apply_verdict(outcome, phases, when, fails_if_throttled=True, expects=lambda _: expected)
+            judging.apply_verdict(
+                outcome, phases, when, fails_if_throttled=True, expects=lambda _: expected, style=style
+            )
         else:
             judging.fail(report, problem, _explain(problem, report.when))
 

@@ -168,8 +168,8 @@ class _Narrator:
         if not report.passed and not found.cause:
             error = call.excinfo.value if call.excinfo else None
             cause, place = _describe(error) if error else "", ""
-            if isinstance(report.longrepr, str) and (not error or has_problem):
-                cause = shorten(report.longrepr)
+            if has_problem or (isinstance(report.longrepr, str) and not error):
+                cause = shorten(report.longreprtext)
             elif type(item).__name__ == "DoctestItem":
                 cause = shorten(str(report.longrepr).replace(self._root + "/", ""))
             for frame, line in traceback.walk_tb(error.__traceback__ if error else None):

@@ -171,7 +171,9 @@ class CollectorEnded(NamedTuple):
 class Items(NamedTuple):
     """Each test's id, its ``xdist_group`` and its own limits."""
 
-    rows: Annotated[list[Any], [(str, Either(None, str), Either(None, Names(Either(None, float, str))))]]
+    rows: Annotated[
+        list[Any], [(str, Either(None, str), Either(None, Names(Either(None, bool, float, str))))]
+    ]
 
 
 class Collected(NamedTuple):

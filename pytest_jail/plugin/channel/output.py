@@ -66,6 +66,7 @@ class Streams:
         #: Each pipe's reading end, and where its data goes.
         self.sinks: dict[int, Sink] = {}
         self.write_ends: list[int] = []
+        self._unwatched: list[int] = []
         #: While this is a list, what is meant for the terminal waits in it.
         self.deferred: list[Callable[[], None]] | None = None
         self._captured = (bytearray(), bytearray())
@@ -100,6 +101,11 @@ class Streams:
         self.live_stderr = live
         if (fault := capture.fault_descriptor(self._config)) is not None:
             self.fds[fault] = self.write_ends[-1] if err.captured_stream else live
+        #: For the stacks at a kill. Nobody reads it before, so a full pipe must not hold the jail up.
+        self.stacks_out = self._pipe(lambda data: None)
+        self.stacks_in, _ = self.sinks.popitem()
+        self._unwatched.append(self.stacks_in)
+        os.set_blocking(self.stacks_out, False)
         files = shared_files(self._config)
         if files.descriptors():
             files.withdraw({identity(fd) for fd in self.fds} | {identity(capture.real_stdin(self._config))})
@@ -121,9 +127,9 @@ class Streams:
         return writing
 
     def close(self) -> None:
-        for fd in (*self.sinks, *self.write_ends):
+        for fd in (*self.sinks, *self.write_ends, *self._unwatched):
             os.close(fd)
-        self.sinks, self.write_ends = {}, []
+        self.sinks, self.write_ends, self._unwatched = {}, [], []
 
     # Outside the jail
 

@@ -6,6 +6,7 @@ Each page that Python touches here is copied, so the path of a passing test does
 import contextlib
 import posix
 import resource
+import sys
 import traceback
 import warnings
 from collections.abc import Callable
@@ -22,13 +23,13 @@ from pytest_jail.plugin.compat import pools
 from pytest_jail.plugin.compat.coverage import CoverageSender
 from pytest_jail.plugin.files.open_files import shared_files
 from pytest_jail.plugin.losses.probe import Probe
-from pytest_jail.sandbox.processes import forking
+from pytest_jail.sandbox.processes import forking, last_words
 lazy from pytest_jail.plugin.holdings.stand_ins import StandIns
 
 __tracebackhide__ = True
 
 #: A jail keeps quiet after this many warnings, or copies of captured log records, in one test.
-_MOST_COPIES = 100_000
+_MOST_COPIES, _MANY_BLOCKS = 100_000, 2048
 _USUAL_ATTRIBUTES = vars(pytest.TestReport("", ("", 0, ""), {}, "passed", None, "call")).keys()
 leave, _getrusage = posix._exit, resource.getrusage
 
@@ -53,13 +54,21 @@ class Sender:
         self.item: pytest.Item | None = None
         #: How many warnings and log records this test has sent.
         self.copies = 0
-        self._keywords = self._marks = self._subprocess_faults = 0
-        streams.adopt(link.captured)
+        self._keywords = self._marks = self._subprocess_faults = self._blocks_read = 0
+        self._has_complained = False
+        streams.adopt(self._captured)
+        last_words.prepare(streams.stacks_out)
         self.stand_ins: StandIns | None = None
         self._plan = shared_files(config).last_plan
 
+    def _captured(self) -> tuple[str, str]:
+        """pytest asks this while a test's error is on its way, and our supervisor may be waiting for that."""
+        last_words.complain(self.streams.stacks_out, sys.exception())
+        return self.link.captured()
+
     def arrive(self, withheld: frozenset[bytes]) -> None:
         """This process is now the jail's own, and has its variables."""
+        last_words.arrive()
         self.probe.watch_variables(withheld)
         if forking.own_folder:
             fixtures.move_base_temp(self._config, f"{forking.own_folder}/tmp/pytest")
@@ -101,6 +110,7 @@ class Sender:
             leave(_exit_status(call.excinfo.value if call.excinfo else None))
         reports.drop_own_frames(call)
         error = reports.exception_of(item, call)
+        self._has_complained = last_words.complain(self.streams.stacks_out, error)
         self.send_notes(error, whole=error is not None)
 
     def send_notes(self, error: BaseException | None, *, whole: bool) -> None:
@@ -135,13 +145,18 @@ class Sender:
             message = messages.Passed(str(report.when), report.duration, report.start, report.stop)
         self.streams.flush()
         # A subprocess may have been killed for memory. Waiting lets pytest see that, in this very phase.
-        # The monitor must also get to see a test's memory and files before they go with its process.
         faults = _getrusage(resource.RUSAGE_CHILDREN).ru_minflt
-        if faults != self._subprocess_faults or (forking.is_monitored and report.when == "call"):
+        may_be_out = self._has_complained or faults != self._subprocess_faults
+        if may_be_out or (report.when == "call" and self._needs_a_look()):
             self._subprocess_faults = faults
             self.link.ask(message)
         else:
             self.link.send_after_output(message)
+
+    def _needs_a_look(self) -> bool:
+        """Without a cgroup, or beside much page cache, a peak can be told only while this process lives."""
+        before, self._blocks_read = self._blocks_read, _getrusage(resource.RUSAGE_SELF).ru_inblock
+        return forking.is_monitored or self._blocks_read > before + _MANY_BLOCKS
 
     def send_stopping(self, session: pytest.Session) -> None:
         self.link.send(messages.Stopping(str(session.shouldstop or ""), str(session.shouldfail or "")))

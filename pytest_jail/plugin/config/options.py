@@ -34,6 +34,16 @@ _OTHER_FLAGS = {
     "--jail-off": (None, "store_true", "run every test outside any jail, whatever marks and other flags say"),
     "--jail-report": ("FILE", "store", "write every jailed test's verdict, usage and changes as JSON"),
     "--jail-usage": ("N", "store", "show the N hungriest tests by memory and by CPU (0 for all)"),
+    "--jail-compare": (
+        "REPORT",
+        "store",
+        "fail each test whose peak memory has grown since that JSON report",
+    ),
+    "--jail-growth": (
+        "PERCENT",
+        "store",
+        "how much growth --jail-compare allows, beyond 8 MiB (default: 25%%)",
+    ),
     "--jail-keep": ("DIR", "store", "save what each failed test wrote, tmp_path included"),
     "--jail-cgroup": ("PATH", "store", "a delegated cgroup to create jails under"),
 }
@@ -48,8 +58,9 @@ def add_options(parser: pytest.Parser) -> None:
     )
     for name, it in FOR_TESTS.items():
         text = f"{it.help} (default: {it.default})"
-        action = "append" if it.many else "store"
-        group.addoption(_FLAGS[name], dest=f"jail_{name}", action=action, metavar=it.metavar, help=text)
+        action = "append" if it.many else "store" if it.metavar else "store_true"
+        named = {"metavar": it.metavar} if it.metavar else {}
+        group.addoption(_FLAGS[name], dest=f"jail_{name}", action=action, default=None, help=text, **named)
         parser.addini(f"jail_{name}", f"default for {_FLAGS[name]}", default=None)
     for flag, (metavar, action, text) in _OTHER_FLAGS.items():
         dest = flag[2:].replace("-", "_")
@@ -74,7 +85,7 @@ def flag_value(config: pytest.Config, name: str) -> object:
 
 
 def flag_path(config: pytest.Config, name: str) -> str | None:
-    """The absolute path that ``--jail-report``, ``-keep``, ``-submission`` or ``-cgroup`` names."""
+    """The absolute path that such a flag as ``--jail-report`` names."""
     value = flag_value(config, name)
     if value is None:
         return None

@@ -117,7 +117,7 @@ class View:
             workers = getattr(self._config, "workerinput", {}).get("workercount", 1)
             cgroup = options.flag_path(self._config, "cgroup")
             spec = self._specs[settings] = Spec(
-                settings, *self._paths, sharers=workers, holds_pytest=True, cgroup=cgroup
+                settings, *self._paths, sharers=workers, holds_pytest=True, holds_at_limit=True, cgroup=cgroup
             )
         return spec
 

@@ -86,4 +86,5 @@ class Notes:
     def findings(self) -> dict[str, Any]:
         """For the summary."""
         found = {"withheld": self.withheld.reads(), "offline": self.withheld.is_offline, "lost": self._lost}
+        found["refused_network"] = self.withheld.refusals() if self._child.settings.strict else []
         return {name: it for name, it in found.items() if it}

@@ -17,6 +17,8 @@ from pytest_jail.values import Service
 lazy from pytest_jail.sandbox.network.forwarder import listeners
 
 _MOST_PATHS, _MOST_NAMED = 4000, 3
+#: From here on a port is one that the kernel handed out, as to a test that wants a closed one.
+_FIRST_FREE_PORT = 32768
 _WORD = re.compile(r"[A-Za-z_]\w+")
 _QUOTED_VARIABLE = re.compile(r"""(?:['"]|\$\{?)([A-Za-z_]\w+)""")
 _PATH = re.compile(r"""['"](/[^'"\n]{1,4000})['"]|(?<![\w/.])((?:/[\w.+@=-]+){2,})""")
@@ -65,6 +67,24 @@ class Withheld:
 
     def _is_withheld(self, name: str) -> bool:
         return name.encode(errors="replace") in self._names
+
+    def refusals(self) -> list[str]:
+        """What it could not connect to. A server of its own that was not up yet does not count."""
+        if self._settings.network == "host":
+            return []
+        served = self._hosts_services("")
+        ports = {it for it in self._ports if it < _FIRST_FREE_PORT and not self._jail.has_served(it)}
+        found = {*served, *(Service("", it) for it in ports)} - {*(self._jail.settings.connect or ())}
+        abroad = [
+            f"{host}:{port}" for host, port in self._addresses if host != "localhost" and host[:4] != "127."
+        ]
+        return [
+            harmless(it)
+            for it in (
+                *map(_named, sorted(found)),
+                *((sorted(abroad)[:_MOST_NAMED] or ["another host"]) * self._jail.went_abroad()),
+            )
+        ]
 
     def reads(self) -> list[str]:
         """The variables that only code other than the tests' own asked for."""

@@ -21,6 +21,9 @@ _FIELDS = (
     "changes_truncated",
     "kept",
     "shared",
+    "stack",
+    "memory",
+    "subprocess",
 )
 
 

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_jail import judging
 from pytest_jail.errors import JailError
 from pytest_jail.internals import fixtures
 from pytest_jail.plugin.compat import known
 from pytest_jail.plugin.config import options
+from pytest_jail.plugin.report import budgets
 from pytest_jail.text import printable
-from pytest_jail.verdicts import Outcome, Verdict
+from pytest_jail.verdicts import Evidence, Outcome, Verdict
 
 if TYPE_CHECKING:
     from pytest_jail.sandbox.layers.changes import Mark
@@ -70,7 +72,13 @@ def attach(
     if report.failed:
         # Rendering a traceback is slow, and only being throttled makes the text matter.
         failure = report.longreprtext if outcome.verdict is Verdict.THROTTLED else "failed"
-    report.jail = recorder_of(config).record(report.nodeid, outcome, failure, jail, findings)  # type: ignore[attr-defined]
+    recorder = recorder_of(config)
+    record = vars(report)["jail"] = recorder.record(report.nodeid, outcome, failure, jail, findings)
+    if report.passed and jail:
+        reasons = [*recorder.baseline.growth(report.nodeid, outcome.usage.peak_memory_bytes)]
+        reasons += budgets.untidiness(record if jail.settings.strict else {})
+        if reasons:
+            judging.fail(report, AssertionError(), printable("\n".join(reasons)))
 
 
 class _Known:
@@ -93,6 +101,9 @@ class Recorder:
         self._lists_changes = config.option.jail_report is not None
         wanted = (config.option.jail_report, config.option.jail_usage, options.has_junit_properties(config))
         self._has_figures = any(wanted)
+        self.baseline = budgets.Baseline(config)
+        #: What each wide fixture has added to pytest's memory, until a record takes it along.
+        self.fixtures: dict[str, int] = {}
         self._known = dict["OpenJail", _Known]()
 
     def record(
@@ -109,6 +120,9 @@ class Recorder:
             # Being throttled is not why a test failed, unless its failure says so.
             is_cause = failure is None or failure.startswith(outcome.message)
             record["decisive"] = is_cause or outcome.verdict is not Verdict.THROTTLED
+        record |= _evidence(outcome.evidence)
+        if self.fixtures:
+            record["fixtures"], self.fixtures = self.fixtures, {}
         if self._has_figures:
             record["limits"] = {name: it for name, it in outcome.limits._asdict().items() if it is not None}
             record["usage"] = outcome.usage._asdict()
@@ -124,7 +138,9 @@ class Recorder:
         return compact(record)
 
     def _add_files(self, record: dict[str, Any], nodeid: str, failed: bool, jail: OpenJail) -> None:
-        if jail.spec.settings.scope != "worker" and (discarded := self.discarded(jail)):
+        if (jail.spec.settings.scope != "worker" or jail.settings.strict) and (
+            discarded := self.discarded(jail)
+        ):
             record["discarded"] = discarded
         if self._lists_changes:
             from pytest_jail.sandbox.layers.changes import changes
@@ -195,6 +211,18 @@ class Recorder:
         named.update(paths)
         inside = [path.removeprefix(self._project) for path in paths if path.startswith(self._project)]
         return [_utf8(path) for path in inside[:_MOST_DISCARDED]]
+
+
+def _evidence(evidence: Evidence) -> dict[str, object]:
+    found: dict[str, object] = {}
+    if evidence.threads:
+        found["stack"] = [
+            {"file": _utf8(printable(it.file)), "line": it.line, "function": it.function}
+            for it in evidence.threads[0]
+        ]
+    if evidence.memory:
+        found["memory"] = evidence.memory._asdict()
+    return found | ({"subprocess": evidence.subprocess} if evidence.subprocess else {})
 
 
 def _has_files(directory: int) -> bool:

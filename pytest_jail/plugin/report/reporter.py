@@ -36,6 +36,7 @@ class Reporter:
         #: What xdist's workers said of themselves as they ended.
         self._workers: dict[str, dict[str, Any]] = {}
         self._report_note = ""
+        record.recorder_of(config)  # which reads --jail-compare's report before this one can replace it
         if self._path:
             json_report.prepare(self._path)
 

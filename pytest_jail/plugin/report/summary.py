@@ -138,3 +138,13 @@ def write_hungriest(terminal: pytest.TerminalReporter, results: Sequence[Result]
         ranked = sorted(((it.record["usage"][field], it.nodeid) for it in results), key=lambda pair: -pair[0])
         for amount, nodeid in ranked[: count or None]:
             terminal.line(f"{show(amount):>10}  {_one_line(nodeid)}")
+    fixtures = {
+        name: size
+        for size, name in sorted(
+            (size, name) for it in results for name, size in it.record.get("fixtures", {}).items()
+        )
+    }
+    if fixtures:
+        terminal.write_sep("=", "wide fixtures by the memory that they added, which no test is charged for")
+        for name in sorted(fixtures, key=lambda it: -fixtures[it])[: count or None]:
+            terminal.line(f"{format_size(fixtures[name]):>10}  {_one_line(name)}")

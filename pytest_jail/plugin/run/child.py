@@ -2,6 +2,7 @@
 
 import _socket
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -17,6 +18,7 @@ from pytest_jail.plugin.compat.known import Route
 from pytest_jail.plugin.files.open_files import ForkPlan
 from pytest_jail.plugin.holdings.threads import Stall
 from pytest_jail.plugin.plain.encoding import MAX_MESSAGE_BYTES, decode, encode
+from pytest_jail.plugin.run import frames
 from pytest_jail.plugin.run.inherited import Inherited
 from pytest_jail.plugin.run.state import CURRENT_TEST, Run
 from pytest_jail.sandbox.channel import Channel, Garbled
@@ -24,6 +26,7 @@ from pytest_jail.sandbox.forks.fork_server import ForkServer
 from pytest_jail.sandbox.runtime import open_jail
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.sandbox.watch import Watch
+from pytest_jail.sandbox.witness import Witness
 from pytest_jail.settings import Settings
 from pytest_jail.verdicts import Outcome, Verdict
 
@@ -67,6 +70,8 @@ class Child:
         #: The variables that it lacks, and the seeds for its first test if it needs any.
         self.withheld = run.withheld
         self.seeds: dict[str, bytes] = {}
+        select = functools.partial(frames.select, self.jail)
+        self._witness = Witness(self.jail, self.streams.stacks_in, select, is_our_fork=True)
         self.stall = Stall(self.jail, run.files.own_threads, run.files.conftest_threads)
         #: How its process came about, and what ruled out a faster way.
         self.route, self.reason = Route.DIRECT, ""
@@ -77,7 +82,7 @@ class Child:
         """Have a copy of pytest fork. It expects each pipe, by index, and the channel at these numbers."""
         fds = {number: self.streams.write_ends[index] for number, index in pipes.items()}
         fds[channel] = self._inner.fileno()
-        self._process = server.invite(self.jail, cwd, fds, keep=self._shared)
+        self._process = self._witness.process = server.invite(self.jail, cwd, fds, keep=self._shared)
         self._is_new = True
 
     def admit(self) -> None:
@@ -102,7 +107,7 @@ class Child:
                 os.environ[CURRENT_TEST] = current_test
             inherited.restore_inside()
             return Link(inner, streams.write_ends, quiet)
-        self._process = process
+        self._process = self._witness.process = process
         run.seeds = generators.move_on()
         if not quiet:
             self._start_reading()
@@ -129,7 +134,9 @@ class Child:
 
     def _watch_anew(self, *, first: bool = False) -> None:
         self.watch = Watch(self.jail, first=first)
-        self.watch.stalled = self.stall
+        if not first:
+            self._witness.forget()
+        self.watch.stalled, self.watch.witness = self.stall, self._witness
 
     def exceeds(self, memory: int | None) -> bool:
         """Whether earlier tests have left more in the jail than a lower memory limit would allow."""

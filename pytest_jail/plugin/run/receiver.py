@@ -190,6 +190,7 @@ class TestReceiver(Receiver):
             fails_if_throttled=self.child.settings.on_throttle == "fail",
             expects=self.expects,
             hints=self.notes.hints_at_timeout() if outcome.verdict is Verdict.TIMEOUT else (),
+            style=getattr(self.run.config.option, "tbstyle", "auto"),
         )
         if error is not None:
             self.errors[when] = error
@@ -201,7 +202,7 @@ class TestReceiver(Receiver):
             ):
                 self.fail(doubted, text)
         if self.child.jail.spec.adjustable:  # as only a jail for several tests is
-            self.child.jail.refused_ports()  # or else they would count against the next test
+            self.notes.withheld.listen()  # or else they would count against the next test
         return when
 
     def fail(self, when: str, text: str) -> None:

@@ -9,6 +9,7 @@ import pytest
 from pytest_jail.errors import JailError
 from pytest_jail.internals import reports
 from pytest_jail.plugin.channel import messages
+from pytest_jail.plugin.report import budgets
 from pytest_jail.plugin.run.child import Child
 from pytest_jail.plugin.run.item_receiver import ItemReceiver
 from pytest_jail.plugin.run.state import Run
@@ -149,6 +150,10 @@ class SharedJails:
                 self.failures.append(f"{outcome.message}, in the jail of the wide fixtures {names}")
             elif receiver.failure:
                 self.failures.append(receiver.failure)
+            if child.settings.strict:
+                self.failures += budgets.untidiness(
+                    {"leaked_processes": outcome.leaked_processes}, "a shared jail"
+                )
             jail.move_towards(following)
         finally:
             if not (stays and is_whole):

@@ -82,7 +82,7 @@ class Collection(SessionReceiver):
     def _with(self, limits: dict[str, object]) -> Settings:
         try:
             if all(name in DEFINITIONS and DEFINITIONS[name].adjustable for name in limits):
-                return parse_settings(limits).over(self._settings)
+                return parse_settings(limits, in_pytest=True).over(self._settings)
         except SettingError:
             pass
         raise Garbled("limits that no marker could set")

@@ -22,6 +22,7 @@ from pytest_jail.plugin.losses.endings import EndingSender
 from pytest_jail.plugin.plain.shapes import is_plain
 from pytest_jail.plugin.run.garbage import freeze_inherited
 from pytest_jail.plugin.worker import distribution
+from pytest_jail.sandbox.processes import last_words
 from pytest_jail.settings import DEFINITIONS
 
 _IDS_AT_ONCE = 2000
@@ -100,6 +101,11 @@ class JailedSession:
         self._is_live = False
         config.pluginmanager.register(self)
         self._is_live = True
+
+    @pytest.hookimpl(tryfirst=True, specname="pytest_sessionstart")
+    def pytest_take_crashes_back(self) -> None:
+        """pytest's own faulthandler plugin has been configured since."""
+        last_words.prepare(self._sender.streams.stacks_out)
 
     def run(self) -> None:
         config = self._config

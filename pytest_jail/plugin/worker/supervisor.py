@@ -16,7 +16,7 @@ from pytest_jail.plugin.channel.messages import RunTest, SessionEnded
 from pytest_jail.plugin.channel.sender import serve
 from pytest_jail.plugin.compat import workers
 from pytest_jail.plugin.config import options
-from pytest_jail.plugin.report import record
+from pytest_jail.plugin.report import budgets, record
 from pytest_jail.plugin.run.child import Child, flush_terminal
 from pytest_jail.plugin.run.receiver import Sections
 from pytest_jail.plugin.run.state import Run
@@ -187,6 +187,9 @@ class Supervisor:
             self._report_collector(_WHOLE_WORKER, outcome, text, ending.unreported_output())
         elif ending.stop:
             self._stop, self._has_ended = ending.stop, True
+        leaks = {"leaked_processes": outcome.leaked_processes} if self._settings.strict else {}
+        for text in budgets.untidiness(leaks, "the worker's tests"):
+            self._report_collector(_WHOLE_WORKER, outcome, text, [])
 
     def _stop_at(self, stop: SessionEnded, place: str) -> None:
         """The session ended before it was told to, as ``pytest.exit`` makes it."""

@@ -27,9 +27,10 @@ from pytest_jail.remote.serving import operations
 from pytest_jail.remote.serving.applying import SurroundingsInside
 from pytest_jail.remote.serving.inside_codec import InsideCodec
 from pytest_jail.sandbox.channel import Channel
+from pytest_jail.sandbox.processes import last_words
 
 __builtins__ = UNPATCHED
-CHANNEL = 3
+CHANNEL, _STACKS = 3, 4
 #: What answers to exercises import most. Here it costs once, not once a test.
 _PRELOADED = "bisect functools heapq itertools math string textwrap typing unicodedata"
 #: How long one coroutine may hold the turn while the caller's event loop has others to run.
@@ -72,6 +73,8 @@ class Server:
     def run(self) -> NoReturn:
         self._pid = _getpid()
         os.set_inheritable(CHANNEL, False)
+        os.set_inheritable(_STACKS, False)
+        last_words.arrive()
         self._turn.acquire()
         self._start(*self._receive()[1])
         self._reuse_code(*self._receive()[1])
@@ -264,4 +267,5 @@ def prepare(server: type[Server] = Server) -> Callable[[], NoReturn]:
         open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
         for fd in (1, 2)
     )
+    last_words.prepare(_STACKS)
     return server(CHANNEL).run

@@ -16,6 +16,8 @@ from pytest_jail.remote.peer import Peer
 from pytest_jail.remote.proxies.objects import Mirror
 from pytest_jail.sandbox.host.cleanup import remove_directory
 from pytest_jail.sandbox.runtime import scratch_directory
+from pytest_jail.text import lines_up_to
+from pytest_jail.verdicts import Frame
 
 __tracebackhide__ = True
 #: Above what a new process opens for itself.
@@ -44,6 +46,13 @@ class SourceCopy:
         """A path in the jail that names one of the module's Python files, as it is here."""
         name = path.partition(self._inside)[2]
         return self._path(name) if name in self.files and name.endswith(".py") else path
+
+    def own_frames(self, frames: list[Frame]) -> list[Frame]:
+        """Those of a killed jail's frames that lie in the module's files. The source is our copy's."""
+        named = (it._replace(file=it.file.partition(self._inside)[2]) for it in frames)
+        own = [it for it in named if it.file in self.files and it.file.endswith(".py")]
+        texts = {it.file: self.files[it.file].decode("utf-8-sig", "replace").split("\n") for it in own}
+        return [it._replace(source=lines_up_to(texts[it.file], it.line, it.function)) for it in own]
 
     def name_of(self, path: str) -> str | None:
         """Which of the files a real path here is, if any."""

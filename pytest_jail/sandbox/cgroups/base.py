@@ -27,6 +27,14 @@ class Counters(NamedTuple):
     #: Whether the jail's own memory limit was reached.
     at_memory_limit: bool = False
     refused_forks: int = 0
+    #: The part of its memory that the kernel can drop and read again.
+    cache_bytes: int = 0
+    #: It has reached its memory limit, and has been held still or refused memory instead of being killed.
+    is_held: bool = False
+    #: Its peak is the limit, so a system call may have been refused memory that has been freed since.
+    may_have_been_refused: bool = False
+    #: It has next to nothing that the kernel could have dropped instead.
+    is_squeezed: bool = False
 
 
 class Write(NamedTuple):
@@ -49,9 +57,23 @@ class Cgroups:
     def check(self, limits: Limits, *, writes_to_host: bool) -> None:
         """Raise if limits that were asked for would not hold, though their controllers are there."""
 
-    def changes(self, old: Limits, new: Limits) -> list[Write]:
+    def changes(self, old: Limits, new: Limits, *, holds: bool = False) -> list[Write]:
         """What takes a jail's cgroup from one set of limits to another, as far as it has the controllers."""
-        return [it for it in self.writes(old, new) if it.controller in self.fds]
+        writes = self.writes(old, new)
+        if holds and new.memory_bytes and new.memory_bytes != old.memory_bytes:
+            writes = self.holding(writes, new.memory_bytes)
+        return [it for it in writes if it.controller in self.fds]
+
+    def holding(self, writes: list[Write], limit: int) -> list[Write]:
+        """Those writes, changed so that the jail stands still at its memory limit."""
+        return writes
+
+    def shown(self, controllers: Collection[str]) -> dict[str, str]:
+        """For each place below a jail's /sys/fs/cgroup, the run's cgroup that is to be seen there."""
+        return {}
+
+    def _path(self, controller: str) -> str:
+        return os.readlink(f"/proc/self/fd/{self.fds[controller]}")
 
     def writes(self, old: Limits, new: Limits) -> list[Write]:
         return []
@@ -74,7 +96,7 @@ class Cgroups:
         """Show a process its own cgroups, read-only."""
         return []
 
-    def counters(self, name: str, limits: Limits) -> Counters:
+    def counters(self, name: str, limits: Limits, *, holds: bool = False) -> Counters:
         return Counters()
 
     def reset_peak(self, name: str) -> bool:
@@ -96,7 +118,7 @@ class Cgroups:
     def _read(self, controller: str, path: str) -> bytes:
         fd = os.open(path, os.O_RDONLY, dir_fd=self.fds[controller])
         try:
-            return os.read(fd, 400)
+            return os.read(fd, 4096)
         finally:
             os.close(fd)
 

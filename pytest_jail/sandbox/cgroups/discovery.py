@@ -19,14 +19,19 @@ class Location(NamedTuple):
     directories: dict[str, str]
 
 
-def locate(chosen: str | None = None) -> Location:
+def own_directory(controller: str) -> str | None:
+    """The caller's cgroup in another hierarchy of version 1."""
+    return locate(controllers={controller: controller}).directories.get(controller)
+
+
+def locate(chosen: str | None = None, controllers: dict[str, str] = V1_CONTROLLERS) -> Location:
     """Find the caller's cgroup, or ``chosen``: a directory, or a path as /proc/self/cgroup spells it."""
     own = {}
     for line in os.fsdecode(host.read("/proc/self/cgroup")).splitlines():
         _, names, place = line.split(":", 2)
         own.update(dict.fromkeys(names.split(","), place))
     mounts = [mount for mount in host.mount_table() if mount.type in ("cgroup", "cgroup2")]
-    wanted = V1_CONTROLLERS if "memory" in own else {UNIFIED: UNIFIED}
+    wanted = controllers if "memory" in own else {UNIFIED: UNIFIED}
     path = chosen and _hierarchy_path(chosen, mounts)
     directories = {}
     for name, kernel_name in wanted.items():

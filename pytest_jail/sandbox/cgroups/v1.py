@@ -80,6 +80,13 @@ class V1(Cgroups):
             ]
         return writes
 
+    def holding(self, writes: list[Write], limit: int) -> list[Write]:
+        return [*writes, Write("memory", "memory.oom_control", 1)]
+
+    def shown(self, controllers: Collection[str]) -> dict[str, str]:
+        wanted = [it for it in ("memory", "cpu", "cpuacct", "pids") if it in controllers]
+        return {it: self._path(it) for it in wanted}
+
     def _quota(self, cpus: float) -> int:
         """The kernel refuses a quota above that of an enclosing cgroup, which applies anyway."""
         for directory in discovery.lineage(self._directories["cpu"]):
@@ -124,19 +131,33 @@ class V1(Cgroups):
             call("mount", 0, target, 0, flags | linux.MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY),
         ]
 
-    def counters(self, name: str, limits: Limits) -> Counters:
-        current = peak = kills = periods = held = 0
+    def counters(self, name: str, limits: Limits, *, holds: bool = False) -> Counters:
+        current = peak = kills = periods = held = cache = waits = 0
         if "memory" in self.fds:
             current = int(self._read("memory", f"{name}/{self._meter}.usage_in_bytes"))
             peak = int(self._read("memory", f"{name}/{self._meter}.max_usage_in_bytes"))
-            kills = value_of(b"oom_kill", self._read("memory", f"{name}/memory.oom_control"))
+            control = self._read("memory", f"{name}/memory.oom_control")
+            kills, waits = value_of(b"oom_kill", control), value_of(b"under_oom", control)
+            statistics = self._read("memory", f"{name}/memory.stat")
+            cache = max(value_of(b"cache", statistics) - value_of(b"shmem", statistics), 0)
         if limits.cpus:
             table = self._read("cpu", f"{name}/cpu.stat")
             periods, held = value_of(b"nr_throttled", table), value_of(b"throttled_time", table)
         # With swap accounting the kernel does not count failed charges, so compare the peak with the limit.
         full = limits.memory_bytes is not None and peak >= limits.memory_bytes * 0.95
         cpu = int(self._read("cpuacct", f"{name}/cpuacct.usage")) / 1e9 if "cpuacct" in self.fds else 0.0
-        return Counters(current, peak, cpu, held / 1e9, periods, kills, full, self._refused_forks(name))
+        counts = periods, kills, full, self._refused_forks(name), cache
+        counters, limit = Counters(current, peak, cpu, held / 1e9, *counts), limits.memory_bytes or 0
+        if not (holds and full):
+            return counters
+        # Where a page fault would wait, a system call fails. All that shows is how full the cgroup is.
+        slack = max(limit // 32, min(limit // 8, 2 << 20))
+        is_squeezed = cache + int(self._read("memory", f"{name}/memory.kmem.max_usage_in_bytes")) < slack
+        return counters._replace(
+            is_held=bool(waits) or (peak >= limit and is_squeezed and current >= limit - slack),
+            may_have_been_refused=peak >= limit,
+            is_squeezed=is_squeezed,
+        )
 
     def reset_peak(self, name: str) -> bool:
         if "memory" in self.fds:

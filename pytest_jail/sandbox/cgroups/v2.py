@@ -60,6 +60,15 @@ class V2(Cgroups):
             writes += [Write("io", "io.max", f"{disk} rbps={rate} wbps={rate}") for disk in disks()]
         return writes
 
+    def holding(self, writes: list[Write], limit: int) -> list[Write]:
+        """Past memory.high the kernel slows a jail down to a crawl, long before it gets to memory.max."""
+        most = limit + max(limit // 8, 8 << 20)
+        raised = [it._replace(value=most) if it.file == "memory.max" else it for it in writes]
+        return [*raised, Write("memory", "memory.high", limit)]
+
+    def shown(self, controllers: Collection[str]) -> dict[str, str]:
+        return {"": self._path("cpuacct")}
+
     def freezer_write(self, frozen: bool) -> Write:
         return Write("freezer", "cgroup.freeze", int(frozen))
 
@@ -84,8 +93,8 @@ class V2(Cgroups):
             call("mount", 0, target, 0, flags | linux.MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY),
         ]
 
-    def counters(self, name: str, limits: Limits) -> Counters:
-        current = peak = kills = full = periods = held = 0
+    def counters(self, name: str, limits: Limits, *, holds: bool = False) -> Counters:
+        current = peak = kills = full = periods = held = cache = 0
         if "memory" in self.fds:
             peak = current = int(self._read("memory", f"{name}/memory.current"))
             if name in self._peaks:
@@ -94,11 +103,16 @@ class V2(Cgroups):
                 peak = int(self._read("memory", f"{name}/memory.peak"))
             events = self._read("memory", f"{name}/memory.events")
             kills, full = value_of(b"oom_kill", events), value_of(b"oom", events)
+            statistics = self._read("memory", f"{name}/memory.stat")
+            cache = max(value_of(b"file", statistics) - value_of(b"shmem", statistics), 0)
+            cache += value_of(b"slab_reclaimable", statistics) * (current > (limits.memory_bytes or current))
         table = self._read("cpuacct", f"{name}/cpu.stat")
         if limits.cpus:
             periods, held = value_of(b"nr_throttled", table), value_of(b"throttled_usec", table)
         cpu = value_of(b"usage_usec", table) / 1e6
-        return Counters(current, peak, cpu, held / 1e6, periods, kills, full > 0, self._refused_forks(name))
+        is_held = holds and current - cache > (limits.memory_bytes or current)
+        counts = periods, kills, full > 0 or is_held, self._refused_forks(name)
+        return Counters(current, peak, cpu, held / 1e6, *counts, cache, is_held)
 
     def reset_peak(self, name: str) -> bool:
         try:

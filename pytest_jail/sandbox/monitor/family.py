@@ -150,7 +150,7 @@ class Family:
                 with contextlib.suppress(OSError):
                     yield f"{folder}/{name}", os.readlink(f"{folder}/{name}")
 
-    def kill(self, members: list[Stat]) -> None:
+    def kill(self, members: list[Stat], number: int = linux.SIGKILL) -> None:
         for process in members:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(process.pid, linux.SIGKILL)
+                os.kill(process.pid, number)

@@ -4,6 +4,7 @@ Memory is counted as a cgroup would charge it: what the jail's processes allocat
 files take. The pages that a fork still shares with its parent outside are not the jail's.
 """
 
+import _signal as signal
 import contextlib
 import os
 import stat
@@ -18,6 +19,7 @@ _PAGE, _TICKS_PER_SECOND = os.sysconf("SC_PAGE_SIZE"), os.sysconf("SC_CLK_TCK")
 #: The next look comes before a jail that allocates this fast has reached its limit.
 _FASTEST_GROWTH = (2 << 30) * (os.cpu_count() or 1)
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_FOR_FILES = 0.002, 0.02, 0.05
+_LONGEST_STOP, _SLACK = 3.0, 128 << 20
 _MOST_LISTED = 4096
 _RESET_PEAK = 5
 
@@ -61,7 +63,7 @@ class Meter:
         self._empty_tmpfs = self._tmpfs_bytes()
         self._memory = self._peak = self._ticks = self._oom_kills = self._refused_forks = self._excesses = 0
         self._is_over = False
-        self._next_files = 0.0
+        self._next_files = self._stopped_at = 0.0
         self._members: list[Stat] = []
         self._measured: tuple[object, int, int] = None, 0, 0
         #: Each process's own time, that of the ended ones, and the most that each has mapped of files.
@@ -117,9 +119,20 @@ class Meter:
         was_over, self._is_over = self._is_over, peak > self._memory_limit
         if self._is_over:
             self._oom_kills += not was_over or any(it.state != b"Z" for it in members)
-            self._family.kill(members)
+            self._stop_or_kill(members, was_over)
         now, room = time.monotonic(), (self._memory_limit - self._memory) / _FASTEST_GROWTH
         self.next_look = now + max(min(room, _LONGEST_PAUSE), _SHORTEST_PAUSE, 2 * (now - started))
+
+    def _stop_or_kill(self, members: list[Stat], was_over: bool) -> None:
+        """Stopping shows where the jail is only if it is over the limit now, and not just was."""
+        if not was_over:
+            self._stopped_at = time.monotonic()
+        is_in_time = time.monotonic() < self._stopped_at + _LONGEST_STOP
+        can_wait = is_in_time and self._memory_limit < self._memory < 2 * self._memory_limit + _SLACK
+        if not (self._duties.holds_at_limit and can_wait):
+            self._family.kill(members)
+        elif not was_over:
+            self._family.kill(members, signal.SIGSTOP)
 
     def _count_time(self, inits: list[Stat], members: list[Stat]) -> None:
         """The kernel drops the time of a child whose parent ignores SIGCHLD, so what was seen counts too."""

@@ -27,6 +27,8 @@ class Duties(NamedTuple):
     #: No cgroup counts these.
     meters_memory: bool
     meters_tasks: bool
+    #: At its memory limit it is first stopped, and killed only if its supervisor does not do that.
+    holds_at_limit: bool
     #: Without namespaces: the jail's own folder, and its uid if that is a spare one.
     folder: str = ""
     spare_uid: int | None = None

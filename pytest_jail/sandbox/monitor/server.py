@@ -96,7 +96,10 @@ class Charge:
         return ports
 
     def on_went_abroad(self) -> bool:
-        return self._sockets is not None and self._sockets.went_abroad
+        if self._sockets is None:
+            return False
+        answer, self._sockets.went_abroad = self._sockets.went_abroad, False
+        return answer
 
     def on_read(self) -> tuple[Any, ...]:
         return (*self.meter.read(),)

@@ -148,6 +148,7 @@ class SocketCalls:
                 raise refusal(errno.EADDRINUSE)
         held.listen(signed(backlog))
         self._listening[inode] = _served_by(self._held.pop(inode))
+        self.refused_ports -= {port for _, port in self._listening[inode]}
         return 0
 
     def _own_addresses(self) -> set[Address]:

@@ -95,8 +95,14 @@ class Mounts:
     """``shared`` runs once, in the helper. ``each`` and then ``sealing`` run in each jail's init."""
 
     def __init__(
-        self, tree: Tree, identity: Identity, own_network: bool, id_map: Callable[[Node], Register]
+        self,
+        tree: Tree,
+        identity: Identity,
+        own_network: bool,
+        id_map: Callable[[Node], Register],
+        more: tuple[list[Step], list[Step]],
     ) -> None:
+        """``more`` has further steps for ``shared``, while /old is there, and for the end of ``each``."""
         self._tree, self._identity, self._own_network, self._id_map = tree, identity, own_network, id_map
         self.overlays: list[OverlayPlan] = []
         self.each: list[Step] = []
@@ -113,6 +119,8 @@ class Mounts:
             self.shared.append(_mount("/old/proc", "/proc", MS_BIND | linux.MS_REC, "/proc"))
         for number, node in enumerate(tree.nodes.values()):
             self._add(number, node)
+        self.shared += more[0]
+        self.each += more[1]
         self.shared += [call("umount2", "/old", linux.MNT_DETACH), _restrict("/", MS_RDONLY | _SAFE, "/")]
         self._seal()
 

@@ -1,5 +1,6 @@
 """What a jail tried to reach from its own network, as the kernel saw it. C and subprocesses count too."""
 
+import contextlib
 import os
 import struct
 
@@ -46,9 +47,18 @@ def refused_ports(tap: int) -> set[int]:
 
 
 def unroutable_packets(init: int) -> int:
-    """How often the jail has tried to reach an IPv4 address beyond its loopback, a name server's included."""
-    try:
+    """How often the jail has tried to reach an address beyond its loopback, a name server's included."""
+    count = 0
+    with contextlib.suppress(OSError):
         names, values = host.read(f"/proc/{init}/net/snmp").splitlines()[:2]
-    except OSError:
-        return 0
-    return int(values.split()[names.split().index(b"OutNoRoutes")])
+        count += int(values.split()[names.split().index(b"OutNoRoutes")])
+        words = host.read(f"/proc/{init}/net/snmp6").split()
+        count += int(words[words.index(b"Ip6OutNoRoutes") + 1])
+    return count
+
+
+def has_served(init: int, port: int) -> bool:
+    """Whether the jail's network has a trace of a connection to that port, which lasts for a minute."""
+    with contextlib.suppress(OSError):
+        return any(b":%04X " % port in host.read(f"/proc/{init}/net/{it}") for it in ("tcp", "tcp6"))
+    return False

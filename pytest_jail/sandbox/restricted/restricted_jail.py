@@ -44,7 +44,7 @@ class RestrictedJail(OpenJail):
                     os.chown(f"{self.folder}/{part}", self._uid, self._uid)
             is_online, spare = self.settings.network == "host", self._uid if plan.has_spare_uid else None
             own = self.folder, spare, plan.writable, is_online, not plan.has_landlock, plan.hosts
-            self._engage(self._runtime.monitor(), Duties._make((*self._unmetered(), *own)), locks)
+            self._engage(self._runtime.monitor(), Duties._make((*self._duties()[:3], *own)), locks)
         self._entry_fds += (*plan.shared_rulesets, *ruleset)
         self._add_line(self._init)
 
@@ -140,6 +140,10 @@ class RestrictedJail(OpenJail):
             return set(self._ask("refused_ports"))
         return set()
 
+    def has_served(self, port: int) -> bool:
+        """The monitor forgets a refusal once the jail listens on that port."""
+        return False
+
     def went_abroad(self) -> bool:
         with contextlib.suppress(OSError):
             return bool(self._ask("went_abroad"))
@@ -156,7 +160,10 @@ class RestrictedJail(OpenJail):
         """The monitor has been told."""
 
     def is_disk_full(self) -> bool:
-        return self.reading().file_bytes > (self.limits.disk_bytes or 2**63)
+        return self.file_bytes() > (self.limits.disk_bytes or 2**63)
+
+    def file_bytes(self) -> int:
+        return self.reading().file_bytes
 
     def waiting_times(self, pid: int) -> str:
         return f"/proc/{pid}/schedstat"

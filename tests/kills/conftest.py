@@ -1,0 +1,1 @@
+from support.suites import run_suite  # noqa: F401
