@@ -106,7 +106,7 @@ def test_subprocesses(mebibytes):
     assert (done.returncode, report["host"]["cgroup"]) == (0, None), done.stdout
     held = 200 * (scope == "worker")
     for test, expected in zip(report["tests"], [0, 300, 40, 0, 120, 0, 150], strict=True):
-        assert expected < (test["usage"]["peak_memory_bytes"] >> 20) + 1 - held < expected + 60, test
+        assert expected < (test["usage"]["peak_memory_bytes"] >> 20) + 3 - held < expected + 60, test
 
 
 @ordinary

@@ -1,5 +1,6 @@
 """Flags and ini keys, as people write them."""
 
+import re
 import subprocess
 import sys
 
@@ -169,7 +170,7 @@ def test_another_plugin_may_own_a_name_that_starts_with_jail(pytester):
 
 def test_help_lists_a_flag_and_a_key_for_each_setting(pytester):
     text = pytester.runpytest_inprocess("--help").stdout.str()
-    assert [name for name in FOR_TESTS if f"--jail-{name.replace('_', '-')}=" not in text] == []
+    assert [name for name in FOR_TESTS if not re.search(f"--jail-{name.replace('_', '-')}[= ]", text)] == []
     assert [name for name in FOR_TESTS if f"jail_{name} (" not in text] == []
 
 

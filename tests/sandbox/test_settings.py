@@ -123,11 +123,11 @@ def test_any_value_is_hashable_or_refused_by_name(name):
     for _ in range(2000):
         value = _junk(dice)
         try:
-            settings = parse_settings({name: value}, in_pytest=name == "scope")
+            settings = parse_settings({name: value}, in_pytest=DEFINITIONS[name].pytest_only)
         except SettingError as error:
             assert str(error).startswith(f"{name}={value!r}: ")
         else:
-            assert {settings} == {parse_settings({name: value}, in_pytest=name == "scope")}
+            assert {settings} == {parse_settings({name: value}, in_pytest=DEFINITIONS[name].pytest_only)}
             assert (getattr(settings, name) is None) == (value is None)
 
 

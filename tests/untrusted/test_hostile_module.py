@@ -202,8 +202,8 @@ def test_the_module_starts_in_a_clean_process(load, monkeypatch, tmp_path):
     it = load(
         """
         import os, sys
-        def look(*paths):
-            targets = {os.path.realpath(f"/proc/self/fd/{fd}") for fd in range(4, 200)} - {"/dev/null"}
+        def look(*paths):  # 3 is its channel, and 4 the pipe for its stack
+            targets = {os.path.realpath(f"/proc/self/fd/{fd}") for fd in range(5, 200)} - {"/dev/null"}
             descriptors = [it for it in targets if "/fd/" not in it or ":" in it]
             environments = open("/proc/self/environ").read() + str(os.environ)
             return [os.path.exists(it) for it in paths], "pytest" in sys.modules, descriptors, environments
