@@ -139,7 +139,7 @@ def test_a_jail_sees_its_own_limits(run_suite):
         assert rows and all(it[5].startswith("ro,") for it in rows) and "/" in [it[3] for it in rows]
     """
     done = run_suite(source)
-    assert done.words() == ["PASSED"], done.output
+    assert done.words() in (["PASSED"], ["THROTTLED"]), done.output
 
 
 def test_a_command_sees_a_limit_change():

@@ -71,8 +71,8 @@ def check_lines(done, source):
 
 @pytest.mark.parametrize("has_cgroup", [True, False])
 @pytest.mark.parametrize("mode", ["--jail", "--jail -n2", "--jail-scope=module", "--jail-scope=worker -n2"])
-def test_each_kind_shows_its_line(run_suite, mode, has_cgroup):
-    files = {"test_it.py": KILLS.format(slowness=1), "conftest.py": "" if has_cgroup else NO_CGROUP}
+def test_each_kind_shows_its_line(run_suite, mode, has_cgroup, slowness):
+    files = {"test_it.py": KILLS.format(slowness=slowness), "conftest.py": "" if has_cgroup else NO_CGROUP}
     done = run_suite(files, *mode.split(), "--jail-report=report.json")
     tests = check_lines(done, files["test_it.py"])
     assert "Another thread: test_it.py:25 in <lambda>" in done.output
