@@ -43,7 +43,7 @@ def test_the_mount_table_holds_only_the_jails_mounts(caller, busybox_root):
     ours = r"/|/(proc|sys|dev)(/.*)?|/tmp|/etc/(hosts|hostname|passwd|group)"
     assert [row[1] for row in table if not re.fullmatch(ours, row[1])] == []
     assert [row[2] for row in table if row[1] == "/"] == ["overlay"]
-    assert {row[2] for row in table if row[1].startswith("/sys/fs/cgroup")} <= {"tmpfs"}
+    assert {row[3][:3] for row in table if row[2].startswith("cgroup")} == {"ro,"}
 
 
 def test_no_host_path_is_reachable(caller, busybox_root):
