@@ -3,21 +3,19 @@
 import contextlib
 import errno
 import os
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from pytest_jail.errors import HostError, JailError
 from pytest_jail.native import linux, portable, requests
 from pytest_jail.native.steps import MOST_RECEIVED, Program, call
-from pytest_jail.sandbox import network
 from pytest_jail.sandbox.host.failures import failure, step_failure
 from pytest_jail.sandbox.limits import limits_for, require
-from pytest_jail.sandbox.metering import Metered
+from pytest_jail.sandbox.observing import Observed
 from pytest_jail.sandbox.plan import NAME, Order, Plan
 from pytest_jail.sandbox.processes import census, entry
 from pytest_jail.sandbox.processes.descriptors import NOTHING_KEPT, Kept
-from pytest_jail.sandbox.processes.init import PATIENCE_MILLISECONDS, Init, is_readable
+from pytest_jail.sandbox.processes.init import PATIENCE_MILLISECONDS, is_readable
 from pytest_jail.sandbox.processes.process import Process
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import Settings
@@ -30,17 +28,7 @@ _EMPTY = requests.encode(requests.EMPTY)
 _START_KILLING = requests.encode(requests.EMPTY, value=1)
 #: In a fork: what its parent closes.
 _left_behind: list[object] = []
-#: A file's times come from a clock that lags by up to this much.
-_COARSEST_TICK_NS = 20_000_000
 _PLACEHOLDER = NAME.encode()
-
-
-class Overlay(NamedTuple):
-    target: str
-    #: A descriptor that the jail owns. Its content is hostile.
-    upper: int
-    #: Directories on the host, top first.
-    lowers: tuple[str, ...]
 
 
 class Runtime(Protocol):
@@ -51,12 +39,12 @@ class Runtime(Protocol):
     def monitor(self) -> Monitor: ...
 
 
-class OpenJail(Metered):
+class OpenJail(Observed):
     """A jail with nothing in it but its init. Any thread may call its methods."""
 
     def __init__(self, spec: Spec, limits: Limits, plan: Plan, order: Order, runtime: Runtime) -> None:
-        super().__init__(plan.cgroups, order.name, order.limits, holds=spec.holds_at_limit)
-        self.spec, self.settings = spec, spec.settings
+        super().__init__(spec, plan, order)
+        self._runtime = runtime
         self.hostname = spec.settings.hostname or order.name
         self.isolation = plan.spec.settings.isolation or "namespaces"
         #: Without namespaces, the folder that holds all that it writes.
@@ -64,16 +52,11 @@ class OpenJail(Metered):
         #: Its home, and the folder that holds its ``tmp``. Any jail of its kind can be given these paths.
         self.home, self.top = plan.home, plan.folder or "/"
         self.paused = False
-        self._opened_ns = time.time_ns()
-        self._plan, self._init, self._runtime = plan, Init(order.socket), runtime
         self._owner = os.getpid()
-        self._fds: list[int] = []
         self._entry_fds = [*plan.entry.cgroup_fds]
         self._processes: list[Process] = []
-        self._keeps_descriptors, self._unroutable = False, 0
+        self._keeps_descriptors = False
         self._gates: Gates | None = None
-        self._root: int | None = None
-        self._overlays: tuple[Overlay, ...] = ()
         try:
             reply = self._init.reply()
             self._fds += reply.fds
@@ -425,70 +408,3 @@ class OpenJail(Metered):
             except OSError as error:
                 hint = "; the jail already uses more" if error.errno == errno.EBUSY else ""
                 raise failure(f"set a limit to {write.value}", write.file + hint, error.errno or 0) from None
-
-    # Looking at it
-
-    def refused_ports(self) -> set[int]:
-        """Since the last call. Empty unless the spec ``holds_pytest``."""
-        return {port for tap in self._taps for port in network.refused_ports(tap)}
-
-    def has_served(self, port: int) -> bool:
-        return network.has_served(self.pid, port)
-
-    def went_abroad(self) -> bool:
-        """Whether it has tried to reach another host since the last call, a name server included."""
-        before, self._unroutable = self._unroutable, network.unroutable_packets(self.pid)
-        return self._unroutable > before
-
-    def can_read(self, path: str) -> bool:
-        """Whether it could read the host's file at that real path."""
-        is_open = os.stat(path).st_mode & 0o004 or (
-            os.stat(path).st_uid == os.geteuid() and not self.settings.user
-        )
-        return bool(is_open) and self._plan.can_read(path)
-
-    def file_bytes(self) -> int:
-        space = os.fstatvfs(self._layer)
-        return (space.f_blocks - space.f_bfree) * space.f_frsize
-
-    def waiting_times(self, pid: int) -> str:
-        """The path of a process's ``schedstat``."""
-        return f"/proc/self/fd/{self.root()}/proc/{pid}/schedstat"
-
-    def predates(self, path: str) -> bool:
-        """Whether the host's file at ``path`` may be newer than this jail.
-
-        A directory that the jail has made hides one that the host makes later, whose files then look deleted.
-        """
-        try:
-            return os.lstat(path).st_ctime_ns > self._opened_ns - _COARSEST_TICK_NS
-        except OSError:
-            return False
-
-    def shows(self, path: str) -> bool:
-        """Whether a jail of this kind begins with something at that path."""
-        return self._plan.shows(path)
-
-    def is_disk_full(self) -> bool:
-        space = os.fstatvfs(self._layer)
-        return not space.f_bavail or not space.f_favail
-
-    def root(self) -> int:
-        """The jail's own view of ``/``. The jail owns the descriptor, and its content is hostile."""
-        with self._lock:
-            if self._root is None:
-                opening = call("openat", linux.AT_FDCWD, "/", os.O_PATH | os.O_DIRECTORY, give_back=True)
-                self._fds += self._init.run(Program([opening]))
-                self._root = self._fds[-1]
-            return self._root
-
-    def overlays(self) -> tuple[Overlay, ...]:
-        """The directories whose writes land in the jail's layer, outermost first."""
-        with self._lock:
-            if not self._overlays:
-                staging = f"/proc/{self._plan.helper.pid}/root"
-                for target, upper, lowers in self._plan.overlays:
-                    self._fds.append(os.open(upper, os.O_PATH | os.O_DIRECTORY, dir_fd=self._layer))
-                    paths = tuple(source or staging + staged for source, staged in lowers)
-                    self._overlays += (Overlay(target, self._fds[-1], paths),)
-            return self._overlays

@@ -19,7 +19,8 @@ from pytest_jail.sandbox.images import safe_files
 from pytest_jail.sandbox.layers.jail_file import File, Vanished
 
 if TYPE_CHECKING:
-    from pytest_jail.sandbox.open_jail import OpenJail, Overlay
+    from pytest_jail.sandbox.observing import Overlay
+    from pytest_jail.sandbox.open_jail import OpenJail
 
 PathTest = Callable[[str], bool]
 

@@ -11,7 +11,8 @@ from pytest_jail.native import linux, requests
 from pytest_jail.sandbox.host.failures import failure
 from pytest_jail.sandbox.monitor import folders
 from pytest_jail.sandbox.monitor.orders import Duties
-from pytest_jail.sandbox.open_jail import OpenJail, Overlay
+from pytest_jail.sandbox.observing import Overlay
+from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.sandbox.plan import NAME, SPARE_UID
 from pytest_jail.sandbox.processes.init import Init
 from pytest_jail.sandbox.restricted import spare_uids
