@@ -221,7 +221,9 @@ class Watch:
         if self.witness.has_complained():
             return True
         # Or else it was cache that filled the cgroup, of files that have been deleted since.
-        return counters.is_squeezed and self.witness.disk_traffic() < (self.jail.limits.memory_bytes or 0) / 8
+        return (
+            counters.is_squeezed and self.witness.written_bytes() < (self.jail.limits.memory_bytes or 0) / 8
+        )
 
     def _fire(self, verdict: Verdict) -> None:
         if not self.fired:

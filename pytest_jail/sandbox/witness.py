@@ -177,13 +177,13 @@ class Witness:
             memory=use, subprocess=_command_line(max(found, key=lambda it: sum(found[it])), others)
         )
 
-    def disk_traffic(self) -> float:
-        """The bytes that the jail's processes, ended ones included, have brought into the page cache."""
+    def written_bytes(self) -> float:
+        """What the jail's processes, ended ones included, have written to files on a disk."""
         try:
             tables = [host.fields(f"/proc/{it}/io") for it in (*self._jail.pids(), self._jail.pid)]
         except JailError, OSError:
             return float("inf")
-        return sum(int(it["read_bytes"]) + int(it["write_bytes"]) for it in tables)
+        return sum(int(it["write_bytes"]) for it in tables)
 
     def freed_bytes(self) -> int:
         """How far the payload is below the most that it has held."""

@@ -102,6 +102,9 @@ def test_wrapped():
     try: os.urandom(200 << 20)
     except OSError: raise ValueError
 def test_in_a_subprocess(): subprocess.run("dd if=/dev/zero of=/dev/null bs=200M count=1".split())
+def test_among_many_processes():
+    pipeline = "sleep 1 | " * 12 + "dd if=/dev/zero of=/dev/null bs=200M count=1"
+    subprocess.run(pipeline, shell=True)
 def test_passes_with_cache_that_is_gone():
     for _ in range(3):
         with tempfile.TemporaryFile(dir="out") as file:
@@ -116,7 +119,7 @@ def test_a_system_call_that_reaches_the_limit_is_a_kill_too(run_suite, scope):
     flags = "--jail-memory=32m", f"--jail-scope={scope}", "--jail-mounts=out:rw", "--jail-report=report.json"
     done = run_suite({"test_it.py": REFUSED, "out/kept": ""}, *flags)
     found = {name: it["verdict"] for name, it in report_of(done).items()}
-    assert found == {name: "ok" if "passes" in name else "oom" for name in found} and len(found) == 6
+    assert found == {name: "ok" if "passes" in name else "oom" for name in found} and len(found) == 7
 
 
 GROWTH = """

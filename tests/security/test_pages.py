@@ -11,7 +11,9 @@ DOCS = TESTS.parent / "docs"
 def test_each_test_that_the_threat_model_cites_exists():
     cited = set(re.findall(r"`(test_\w+)`", (DOCS / "threat-model.md").read_text()))
     source = "".join(
-        it.read_text() for area in ("security", "untrusted", "grading") for it in (TESTS / area).rglob("*.py")
+        it.read_text()
+        for area in ("security", "untrusted", "grading", "kills")
+        for it in (TESTS / area).rglob("*.py")
     )
     assert len(cited) > 20
     assert cited - set(re.findall(r"^(?: *def )?(test_\w+)", source, re.MULTILINE)) == set()

@@ -208,9 +208,8 @@ class TestTheRelay:
             with Jail(connect=deaf.getsockname()[1]) as jail:
                 flooding = jail.spawn([sys.executable, "-c", source], stdin=-1, stdout=-1)
                 assert flooding.stdout.readline() == b"\n"
-                [relay] = [
-                    it for it in psutil.Process().children() if it.cmdline()[-1].endswith("forwarder.py")
-                ]
+                alive = [it for it in psutil.Process().children() if it.status() != psutil.STATUS_ZOMBIE]
+                [relay] = [it for it in alive if it.cmdline()[-1].endswith("forwarder.py")]
                 assert MOST_CONNECTIONS < relay.num_fds() <= 2 * MOST_CONNECTIONS + 10
                 assert relay.memory_info().rss < 100 << 20
 

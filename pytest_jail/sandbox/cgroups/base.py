@@ -33,7 +33,7 @@ class Counters(NamedTuple):
     is_held: bool = False
     #: Its peak is the limit, so a system call may have been refused memory that has been freed since.
     may_have_been_refused: bool = False
-    #: It has next to nothing that the kernel could have dropped instead.
+    #: It has little that the kernel could have dropped instead.
     is_squeezed: bool = False
 
 

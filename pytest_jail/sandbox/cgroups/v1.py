@@ -152,7 +152,9 @@ class V1(Cgroups):
             return counters
         # Where a page fault would wait, a system call fails. All that shows is how full the cgroup is.
         slack = max(limit // 32, min(limit // 8, 2 << 20))
-        is_squeezed = cache + int(self._read("memory", f"{name}/memory.kmem.max_usage_in_bytes")) < slack
+        # Processes take a little of the kernel's memory. Much of it means names, which can be dropped.
+        kernels = int(self._read("memory", f"{name}/memory.kmem.max_usage_in_bytes"))
+        is_squeezed = cache < slack and kernels < limit / 4
         return counters._replace(
             is_held=bool(waits) or (peak >= limit and is_squeezed and current >= limit - slack),
             may_have_been_refused=peak >= limit,

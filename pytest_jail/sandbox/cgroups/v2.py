@@ -95,6 +95,7 @@ class V2(Cgroups):
 
     def counters(self, name: str, limits: Limits, *, holds: bool = False) -> Counters:
         current = peak = kills = full = periods = held = cache = 0
+        is_held = False
         if "memory" in self.fds:
             peak = current = int(self._read("memory", f"{name}/memory.current"))
             if name in self._peaks:
@@ -105,14 +106,24 @@ class V2(Cgroups):
             kills, full = value_of(b"oom_kill", events), value_of(b"oom", events)
             statistics = self._read("memory", f"{name}/memory.stat")
             cache = max(value_of(b"file", statistics) - value_of(b"shmem", statistics), 0)
-            cache += value_of(b"slab_reclaimable", statistics) * (current > (limits.memory_bytes or current))
+            if holds and limits.memory_bytes and current - cache > limits.memory_bytes:
+                slab = value_of(b"slab_reclaimable", statistics)
+                is_held = current - cache - slab > limits.memory_bytes
+                is_held = is_held or self._stays_above(name, limits.memory_bytes, cache)
         table = self._read("cpuacct", f"{name}/cpu.stat")
         if limits.cpus:
             periods, held = value_of(b"nr_throttled", table), value_of(b"throttled_usec", table)
         cpu = value_of(b"usage_usec", table) / 1e6
-        is_held = holds and current - cache > (limits.memory_bytes or current)
         counts = periods, kills, full > 0 or is_held, self._refused_forks(name)
         return Counters(current, peak, cpu, held / 1e6, *counts, cache, is_held)
+
+    def _stays_above(self, name: str, limit: int, cache: int) -> bool:
+        """The kernel calls the names of files in memory reclaimable too. Writing memory.high has it try."""
+        for _ in range(3):
+            self.apply(name, Write("memory", "memory.high", limit))
+            if int(self._read("memory", f"{name}/memory.current")) - cache <= limit:
+                return False
+        return True
 
     def reset_peak(self, name: str) -> bool:
         try:
