@@ -20,6 +20,7 @@ from pytest_jail.sandbox.processes.last_words import COMPLAINT, PEEK, SIGNAL
 from pytest_jail.sandbox.processes.process import Process
 from pytest_jail.text import printable
 from pytest_jail.verdicts import Evidence, Frame, MemoryUse, Verdict
+lazy from pytest_jail.sandbox.monitor.family import stat_of
 
 #: How long a jail gets to answer. Past memory.high, the kernel makes a process sleep for up to 2 s.
 _PATIENCE, _PATIENCE_WITHOUT_MEMORY = 0.3, 2.5
@@ -192,10 +193,7 @@ class Witness:
 
 
 def _ticks(pid: int) -> int:
-    try:
-        return sum(map(int, host.read(f"/proc/{pid}/stat").rpartition(b")")[2].split()[11:13]))
-    except OSError:
-        return 0
+    return found.own_ticks if (found := stat_of(pid)) else 0
 
 
 def _command_line(pid: int, subprocesses: list[int]) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import mmap
 import signal
 import threading
 import warnings
@@ -78,7 +77,7 @@ class Outside:
         run, observer, trace = self._run, None, Trace()
         earlier = len(fixtures.finalizers(definition))
         owner = f"the {request.scope} fixture {definition.argname}"
-        before = _heap_bytes() if run.config.option.jail_usage is not None else None
+        before = host.heap_bytes() if run.config.option.jail_usage is not None else None
         with run.files.opening(owner) as opened, run.view.temporary_files():
             if fixtures.is_pytests_own(definition, request):
                 value = call()
@@ -96,7 +95,7 @@ class Outside:
             observer.value = None
             if before is not None:
                 name = f"{definition.argname} ({request.scope}: {request.node.nodeid})".replace(": )", ")")
-                record.recorder_of(run.config).fixtures[name] = max(_heap_bytes() - before, 0)
+                record.recorder_of(run.config).fixtures[name] = max(host.heap_bytes() - before, 0)
         self.up[definition] = _Up(request, observer, trace)
         self.note(key := key_of(definition, getattr(request, "param", None)), trace)
         if self.is_live(key):
@@ -144,11 +143,6 @@ class Outside:
                 gc.collect()  # which closes what a fixture with no teardown has left in a cycle
         if up and up.observer:
             up.observer.after_teardown(was_trial=True)
-
-
-def _heap_bytes() -> int:
-    _, resident, from_files, *_ = map(int, host.read("/proc/self/statm").split())
-    return (resident - from_files) * mmap.PAGESIZE
 
 
 @contextlib.contextmanager

@@ -30,8 +30,7 @@ class Heap:
     def gather(self) -> None:
         """If the heap has grown much, move its full parts to huge pages. It grows by an eighth at most."""
         with contextlib.suppress(OSError):
-            _, resident, from_files, *_ = map(int, host.read("/proc/self/statm").split())
-            size = (resident - from_files) * _PAGE
+            size = host.heap_bytes()
             if size < self._gathered + max(_LEAST_GROWTH, self._gathered // 4):
                 return
             self._gathered, deadline = size, time.monotonic() + _MOST_SECONDS

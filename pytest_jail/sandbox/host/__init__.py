@@ -74,6 +74,12 @@ def fields(path: str) -> dict[str, str]:
     return {name: value.strip() for name, _, value in lines}
 
 
+def heap_bytes() -> int:
+    """What this process holds in memory, apart from files and shared memory."""
+    _, resident, from_files, *_ = map(int, read("/proc/self/statm").split())
+    return (resident - from_files) * os.sysconf("SC_PAGE_SIZE")
+
+
 def within(path: str, directory: str) -> bool:
     return directory == "/" or path == directory or path.startswith(directory + "/")
 
