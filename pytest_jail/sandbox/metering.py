@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_jail.errors import JailError
 from pytest_jail.sandbox import host
-from pytest_jail.sandbox.cgroups.base import Cgroups, Counters
+from pytest_jail.sandbox.cgroups.base import Cgroups, Counters, Hold
 from pytest_jail.sandbox.processes import census
 from pytest_jail.sandbox.processes.process import Process
 from pytest_jail.verdicts import Limits
@@ -32,7 +32,8 @@ class Metered:
         self.used = False
         self._lock = _thread.RLock()
         self._monitor: Monitor | None = None
-        self._earlier_peak = 0
+        self.hold: Hold | None = None
+        self._earlier_peak = self._excesses = 0
         self._readers: list[ref[object]] = []
 
     @property
@@ -66,6 +67,9 @@ class Metered:
         return self._monitor.ask(self.name, verb)
 
     def _let_go(self) -> None:
+        if self.hold:
+            self.hold.close()
+            self.hold = None
         with contextlib.suppress(JailError):
             self._tell("close")
 
@@ -83,7 +87,13 @@ class Metered:
 
     def recent_counters(self) -> Counters:
         """The peak is that since it was last reset."""
-        counters = self.cgroups.counters(self.name, self.limits, holds=self._holds)
+        with self._lock:
+            if self.hold:
+                self.hold.silence()
+            counters = self.cgroups.counters(self.name, self.limits)
+            if self.hold:
+                self._excesses += self.hold.is_over(counters, self.limits.memory_bytes or 2**63)
+                counters = counters._replace(excesses=self._excesses)
         if self._monitor is None:
             return counters
         seen = self.reading()
@@ -95,6 +105,10 @@ class Metered:
             at_memory_limit=counters.at_memory_limit or seen.oom_kills > 0,
             refused_forks=counters.refused_forks + seen.refused_forks,
         )
+
+    def _watch_memory(self) -> None:
+        if self._holds:
+            self.hold = self.cgroups.hold(self.name, lambda: [*self.pids(), self.pid])
 
     def _reset_peak(self) -> bool:
         self._tell("reset")

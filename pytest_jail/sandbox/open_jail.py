@@ -63,6 +63,7 @@ class OpenJail(Observed):
             if reply.kind != requests.DONE:
                 raise step_failure(order.steps, reply, "create namespaces")
             self._take_over(reply.fds)
+            self._watch_memory()
             if limits != order.limits:
                 self._set_limits(limits)
             if self.settings.connect or self.settings.publish:

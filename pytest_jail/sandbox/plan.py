@@ -68,7 +68,8 @@ class Plan:
         self._taken = 0
         self._requests: dict[Limits, tuple[bytes, tuple[Step, ...]]] = {}
 
-        unused = () if spec.adjustable else ("freezer", "io")
+        freezes = spec.holds_at_limit and cgroups.version == "v1"  # see holding.py
+        unused = () if spec.adjustable else ("io",) if freezes else ("io", "freezer")
         self.controllers = [name for name in cgroups.fds if name not in unused]
         self._cgroup_fds = list(dict.fromkeys(cgroups.fds[name] for name in self.controllers))
         if settings.network == "host" and (ports := [it for it in settings.withhold or () if it.isdigit()]):

@@ -50,6 +50,7 @@ class Watch:
         self._evidence = Evidence()
         self._waiter, self._pipes = select.poll(), select.poll()
         self._interest: object = None
+        self._alarm = jail.hold.alarm if jail.hold else -1
         #: The timeout's clock. The other limits go on applying while it is held.
         self.deadline = Deadline()
         self._excused = excused
@@ -116,6 +117,9 @@ class Watch:
             if give_up is not None:
                 due = min(due, give_up)
             events = self._waiter.poll(0 if has_ended else max(due - now, 0) * 1000)
+            if self._alarm in dict(events):
+                events, self._next_sample = [it for it in events if it[0] != self._alarm], 0.0
+                self._enforce(monotonic())
             if ready := [fd for fd, _ in events if fd != end_fd and fd not in self._sinks]:
                 return ready
             for fd, _ in events:
@@ -132,6 +136,8 @@ class Watch:
         for fd in (*readable, *self._sinks, end_fd):
             if fd >= 0:
                 self._waiter.register(fd, select.POLLIN)
+        if self.jail.hold:
+            self._waiter.register(self._alarm, self.jail.hold.event)
         for fd in writable:
             self._waiter.register(fd, select.POLLOUT | (select.POLLIN if fd in readable else 0))
 
@@ -203,7 +209,7 @@ class Watch:
             self._fire(Verdict.BROKEN)
             return self._before
         if self.fired is None:
-            self._was_held |= counters.is_held or self._was_refused(counters)
+            self._was_held |= counters.excesses > self._before.excesses or self._was_refused(counters)
         self._most_cache = max(self._most_cache, counters.cache_bytes)
         held = counters.memory_bytes - counters.cache_bytes
         if self.witness and counters.cache_bytes > self._before.cache_bytes + _MUCH_CACHE:
@@ -215,15 +221,11 @@ class Watch:
         return counters
 
     def _was_refused(self, counters: Counters) -> bool:
-        is_new = counters.peak_memory_bytes > self._before.peak_memory_bytes
-        if not (self.witness and counters.may_have_been_refused and is_new):
-            return False
-        if self.witness.has_complained():
-            return True
-        # Or else it was cache that filled the cgroup, of files that have been deleted since.
-        return (
-            counters.is_squeezed and self.witness.written_bytes() < (self.jail.limits.memory_bytes or 0) / 8
-        )
+        """The payload says that a system call has failed, and the jail has been full."""
+        limit = self.jail.limits.memory_bytes or 2**63
+        is_full = self._before.peak_memory_bytes < limit <= counters.peak_memory_bytes
+        can_be_refused = is_full and self.jail.cgroups.version == "v1"
+        return can_be_refused and self.witness is not None and self.witness.has_complained()
 
     def _fire(self, verdict: Verdict) -> None:
         if not self.fired:

@@ -12,7 +12,6 @@ from collections.abc import Callable
 
 from pytest_jail.deadline import Deadline
 from pytest_jail.errors import JailError
-from pytest_jail.sandbox import host
 from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.sandbox.processes import census
 from pytest_jail.sandbox.processes.init import is_readable
@@ -53,16 +52,6 @@ def parse_stacks(text: str, *, is_crash: bool) -> list[list[Frame]]:
     return [*first, *(it for it in threads if it is not first[0])][:_MOST_THREADS]
 
 
-def _sizes(pid: int | str, file: str) -> dict[str, int]:
-    try:
-        found = host.fields(f"/proc/{pid}/{file}")
-    except OSError:
-        return {}
-    return {
-        name: int(it[:-3]) << 10 for name, it in found.items() if it.endswith(" kB") and it[:-3].isdigit()
-    }
-
-
 class Witness:
     """For one payload. ``pipe`` is the reading end of what it has given ``last_words.prepare``."""
 
@@ -84,7 +73,10 @@ class Witness:
 
     def _stacks(self, text: str, *, is_crash: bool = False) -> _Stacks:
         # A fork of the payload that crashed earlier has written here too.
-        threads = parse_stacks(text.rpartition("Fatal Python error")[2], is_crash=is_crash)
+        last = text.rpartition("Fatal Python error")[2]
+        if COMPLAINT in text and not is_crash:  # another thread may have gone on writing after it
+            last = text.rpartition(COMPLAINT)[2].partition("\n\n")[0]
+        threads = parse_stacks(last, is_crash=is_crash)
         first, *others = [tuple(self._select(it)) for it in threads] or [()]
         return (first, *filter(None, others)) if first or any(others) else ()
 
@@ -106,6 +98,8 @@ class Witness:
         if process is None or not process.host_pid or process.poll() is not None:
             return evidence
         with contextlib.suppress(JailError, OSError):
+            may_be_refused = verdict is Verdict.OOM and self._may_be_refused()
+            process.send_signal(signal.SIGSTOP)
             others = [it for it in self._jail.pids() if it != process.host_pid]
             if verdict is Verdict.OOM:
                 evidence = self._memory(process.host_pid, others)
@@ -118,19 +112,25 @@ class Witness:
             for pid in others:  # or they would take the room that the payload is about to get
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGSTOP)
-            evidence = evidence._replace(threads=self._ask(process, verdict, evidence.memory))
+            evidence = evidence._replace(threads=self._ask(process, verdict, may_be_refused))
         return evidence
 
-    def _ask(self, process: Process, verdict: Verdict, use: MemoryUse | None) -> _Stacks:
+    def _may_be_refused(self) -> bool:
+        """On version 1 a system call that reaches the limit fails, while a page fault waits."""
+        jail = self._jail
+        if jail.cgroups.version != "v1" or not jail.hold:
+            return False
+        return not jail.cgroups.counters(jail.name, jail.limits).is_waiting
+
+    def _ask(self, process: Process, verdict: Verdict, may_be_refused: bool) -> _Stacks:
         is_full = verdict is Verdict.OOM
         if is_full and self.has_complained():
             return self._stacks(self._take())
         self.forget()
-        if use and max(use) == use.file_bytes and self._jail.cgroups.version == "v1":
-            # A write that is refused raises, so the payload may have left the test and be about to complain.
+        if may_be_refused:  # then it may have left the test, and be about to complain
             self._await(process, PEEK, _PATIENCE, is_full)
-            peeked, _, complaint = self._take().partition(COMPLAINT)
-            if found := self._stacks(complaint) or self._stacks(peeked):
+            text = self._take()
+            if found := self._stacks(text) or self._stacks(text.partition(COMPLAINT)[0]):
                 return found
         self._await(process, SIGNAL, _PATIENCE_WITHOUT_MEMORY if is_full else _PATIENCE, is_full)
         return self._stacks(self._take())
@@ -157,15 +157,17 @@ class Witness:
     def _memory(self, payload: int, others: list[int]) -> Evidence:
         def private(pid: int) -> tuple[int, int]:
             """Its own pages, and its share of shared memory. Another uid's can be had only roughly."""
-            if "Pss_Shmem" in (rollup := _sizes(pid, "smaps_rollup")):
+            if "Pss_Shmem" in (rollup := census.sizes(pid, "smaps_rollup")):
                 return max(rollup["Private_Dirty"] - rollup["Pss_Shmem"], 0), rollup["Pss_Shmem"]
-            status = _sizes(pid, "status")
+            status = census.sizes(pid, "status")
             return status.get("RssAnon", 0), status.get("RssShmem", 0)
 
         found = {pid: private(pid) for pid in (payload, *others[:_MOST_FRAMES])}
         own = heap = found[payload][0]
         if self._is_our_fork:  # copying a page does not make a process larger
-            growth = _sizes(payload, "status").get("RssAnon", 0) - _sizes("self", "status").get("RssAnon", 0)
+            growth = census.sizes(payload, "status").get("RssAnon", 0) - census.sizes("self", "status").get(
+                "RssAnon", 0
+            )
             heap = min(max(growth, 0), own)
         shared, subprocesses = sum(it[1] for it in found.values()), sum(it[0] for it in found.values()) - own
         use = MemoryUse(heap, max(self._jail.file_bytes() - shared, 0), shared, subprocesses, own - heap)
@@ -178,18 +180,9 @@ class Witness:
             memory=use, subprocess=_command_line(max(found, key=lambda it: sum(found[it])), others)
         )
 
-    def written_bytes(self) -> float:
-        """What the jail's processes, ended ones included, have written to files on a disk."""
-        try:
-            tables = [host.fields(f"/proc/{it}/io") for it in (*self._jail.pids(), self._jail.pid)]
-        except JailError, OSError:
-            return float("inf")
-        return sum(int(it["write_bytes"]) for it in tables)
-
     def freed_bytes(self) -> int:
         """How far the payload is below the most that it has held."""
-        status = _sizes(self.process.host_pid or 0, "status") if self.process else {}
-        return status.get("VmHWM", 0) - status.get("VmRSS", 0)
+        return census.freed_bytes(self.process.host_pid or 0) if self.process else 0
 
 
 def _ticks(pid: int) -> int:

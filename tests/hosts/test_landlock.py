@@ -6,7 +6,7 @@ import sys
 
 import psutil
 import pytest
-from support.runs import PYTEST, is_alive, quiet_environment, wait_until
+from support.runs import PYTEST, descendants_with, is_alive, quiet_environment, wait_until
 
 from pytest_jail import HostError, Jail, JailError
 
@@ -189,7 +189,7 @@ def test_a_jail_keeps_its_files_between_commands_but_takes_no_snapshot():
 def test_a_jail_ends_with_its_monitor():
     with Jail(isolation="landlock") as jail:
         command = jail.spawn(["sleep", "60"])
-        [monitor] = [it for it in psutil.Process().children() if "monitor.server" in " ".join(it.cmdline())]
+        [monitor] = descendants_with("monitor.server")
         monitor.kill()
         with pytest.raises(JailError):
             command.wait(30)

@@ -92,7 +92,7 @@ def test_each_kind_shows_its_line_under_landlock_and_on_any_cgroup(run_suite, sl
 
 
 REFUSED = """
-import contextlib, os, subprocess, tempfile
+import contextlib, os, subprocess, tempfile, time
 def test_swallowed():
     with contextlib.suppress(OSError), open("/dev/zero", "rb") as file: file.read(200 << 20)
 def test_deleted_at_once():
@@ -105,6 +105,16 @@ def test_in_a_subprocess(): subprocess.run("dd if=/dev/zero of=/dev/null bs=200M
 def test_among_many_processes():
     pipeline = "sleep 1 | " * 12 + "dd if=/dev/zero of=/dev/null bs=200M count=1"
     subprocess.run(pipeline, shell=True)
+def write(name):
+    with open(name, "wb") as file:
+        for _ in range(12): file.write(bytes(1 << 20))
+        os.fsync(file.fileno())
+def test_after_writing_to_a_disk():
+    write("out/written"); test_swallowed(); time.sleep(0.2)
+def test_among_many_files(tmp_path):
+    for number in range(10_000): (tmp_path / str(number)).touch()
+    test_swallowed()
+def test_briefly_by_a_little(): b"x" * (34 << 20)
 def test_passes_with_cache_that_is_gone():
     for _ in range(3):
         with tempfile.TemporaryFile(dir="out") as file:
@@ -119,7 +129,7 @@ def test_a_system_call_that_reaches_the_limit_is_a_kill_too(run_suite, scope):
     flags = "--jail-memory=32m", f"--jail-scope={scope}", "--jail-mounts=out:rw", "--jail-report=report.json"
     done = run_suite({"test_it.py": REFUSED, "out/kept": ""}, *flags)
     found = {name: it["verdict"] for name, it in report_of(done).items()}
-    assert found == {name: "ok" if "passes" in name else "oom" for name in found} and len(found) == 7
+    assert found == {name: "ok" if "passes" in name else "oom" for name in found} and len(found) == 10
 
 
 GROWTH = """

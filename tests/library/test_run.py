@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
 
-import psutil
 import pytest
 from support.command import eventually
+from support.runs import descendants_with
 
 import pytest_jail
 from pytest_jail import Jail, JailError, SettingError
@@ -193,7 +193,7 @@ def test_no_descriptor_or_thread_is_left_even_without_close(busybox_root):
 
 def test_a_jail_whose_init_dies_is_broken_and_can_be_reset(box):
     command = box.spawn(["sleep", "1000.25"])
-    [sleeper] = [it for it in psutil.Process().children(recursive=True) if "1000.25" in it.cmdline()]
+    [sleeper] = descendants_with("sleep 1000.25")
     sleeper.parent().kill()
     for use in (command.wait, lambda: box.run(["true"])):
         with pytest.raises(JailError, match="init has died"):

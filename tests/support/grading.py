@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -53,4 +54,6 @@ def results(out, name):
 
 
 def for_the_author(out, name):
-    return "\n".join(path.read_text() for path in sorted((out / name).iterdir()))
+    """Without objects' addresses, whose digits could be taken for a hidden test's."""
+    text = "\n".join(path.read_text() for path in sorted((out / name).iterdir()))
+    return re.sub(r"\bat 0x[0-9a-f]+", "at 0x", text)

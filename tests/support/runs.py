@@ -1,5 +1,6 @@
 """Inner pytest runs for the security tests, and finding what a run left behind."""
 
+import contextlib
 import os
 import sys
 import time
@@ -20,6 +21,15 @@ def wait_until(condition, patience=60):
     while not (value := condition()) and time.monotonic() < deadline:
         time.sleep(0.005)
     return value
+
+
+def descendants_with(text):
+    """This process's living descendants whose command line has that text."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):  # a zombie too
+            found += [process] * (text in " ".join(process.cmdline()))
+    return found
 
 
 def is_alive(process):

@@ -4,7 +4,7 @@ A run has one cgroup below the caller's, in each hierarchy, and each jail has on
 """
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from pytest_jail.errors import HostError
@@ -29,18 +29,39 @@ class Counters(NamedTuple):
     refused_forks: int = 0
     #: The part of its memory that the kernel can drop and read again.
     cache_bytes: int = 0
-    #: It has reached its memory limit, and has been held still or refused memory instead of being killed.
-    is_held: bool = False
-    #: Its peak is the limit, so a system call may have been refused memory that has been freed since.
-    may_have_been_refused: bool = False
-    #: It has little that the kernel could have dropped instead.
-    is_squeezed: bool = False
+    #: Of that, what must be written first. Only version 1 says.
+    dirty_bytes: int = 0
+    #: What the kernel's cache of file names takes. Only version 2 says.
+    name_bytes: int = 0
+    #: A process stands still for want of memory. Only version 1 says.
+    is_waiting: bool = False
+    #: At how many looks it had reached its memory limit without being killed.
+    excesses: int = 0
 
 
 class Write(NamedTuple):
     controller: str
     file: str
     value: object
+
+
+class Hold:
+    """Watches one jail that stands still at its memory limit. See holding.py."""
+
+    #: A descriptor, and the poll event by which it asks for a look.
+    alarm: int
+    event: int
+
+    def silence(self) -> None:
+        """Call this before reading the counters for ``is_over``, so that no ring comes between the two."""
+        raise NotImplementedError
+
+    def is_over(self, now: Counters, limit: int) -> bool:
+        """Whether the jail is at its limit with nothing to drop, or has been since the last call."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        os.close(self.alarm)
 
 
 class Cgroups:
@@ -67,6 +88,10 @@ class Cgroups:
     def holding(self, writes: list[Write], limit: int) -> list[Write]:
         """Those writes, changed so that the jail stands still at its memory limit."""
         return writes
+
+    def hold(self, name: str, pids: Callable[[], list[int]]) -> Hold | None:
+        """``pids`` gives the jail's processes, its init included."""
+        return None
 
     def shown(self, controllers: Collection[str]) -> dict[str, str]:
         """For each place below a jail's /sys/fs/cgroup, the run's cgroup that is to be seen there."""
@@ -96,7 +121,7 @@ class Cgroups:
         """Show a process its own cgroups, read-only."""
         return []
 
-    def counters(self, name: str, limits: Limits, *, holds: bool = False) -> Counters:
+    def counters(self, name: str, limits: Limits) -> Counters:
         return Counters()
 
     def reset_peak(self, name: str) -> bool:
@@ -115,7 +140,7 @@ class Cgroups:
     def apply(self, name: str, write: Write) -> None:
         host.write(f"{name}/{write.file}", write.value, self.fds[write.controller])
 
-    def _read(self, controller: str, path: str) -> bytes:
+    def read(self, controller: str, path: str) -> bytes:
         fd = os.open(path, os.O_RDONLY, dir_fd=self.fds[controller])
         try:
             return os.read(fd, 4096)
@@ -123,7 +148,7 @@ class Cgroups:
             os.close(fd)
 
     def _refused_forks(self, name: str) -> int:
-        return value_of(b"max", self._read("pids", f"{name}/pids.events")) if "pids" in self.fds else 0
+        return value_of(b"max", self.read("pids", f"{name}/pids.events")) if "pids" in self.fds else 0
 
     def _has(self, controller: str, file: str) -> bool:
         return controller in self.fds and os.access(file, os.F_OK, dir_fd=self.fds[controller])

@@ -1,19 +1,29 @@
 """Cgroup v1, and hybrid hosts: one hierarchy for each controller or group of them."""
 
+import functools
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from pytest_jail.errors import HostError, JailError
 from pytest_jail.native import linux
 from pytest_jail.native.steps import Step, call
 from pytest_jail.sandbox import host
 from pytest_jail.sandbox.cgroups import discovery
-from pytest_jail.sandbox.cgroups.base import PERIOD_MICROSECONDS, Cgroups, Counters, Write, disks, value_of
+from pytest_jail.sandbox.cgroups.base import (
+    PERIOD_MICROSECONDS,
+    Cgroups,
+    Counters,
+    Hold,
+    Write,
+    disks,
+    value_of,
+)
 from pytest_jail.sandbox.host import cleanup
 from pytest_jail.sandbox.host.helper import write_steps
 from pytest_jail.sandbox.host.owned_directories import OwnedDirectories
 from pytest_jail.verdicts import Limits
+lazy from pytest_jail.sandbox.cgroups.holding import V1Hold
 
 #: Version 1 keeps a separate account of socket buffers, and only for a cgroup where this was written.
 _SOCKET_LIMIT = "memory.kmem.tcp.limit_in_bytes"
@@ -45,12 +55,21 @@ class V1(Cgroups):
             self.memory_ceiling = min(self.memory_ceiling, value_of(b"hierarchical_memory_limit", statistics))
         if "memory" in self.fds:
             # Jails inherit these two from the run's cgroup.
-            if value_of(b"oom_kill_disable", self._read("memory", "memory.oom_control")):
+            if value_of(b"oom_kill_disable", self.read("memory", "memory.oom_control")):
                 self.apply(".", Write("memory", "memory.oom_control", 0))
             if not self._counts_swap:
                 self.apply(".", Write("memory", "memory.swappiness", 0))
             if self._counts_sockets:  # or else the kernel patches its own code as each jail comes and goes
                 self.apply(".", Write("memory", _SOCKET_LIMIT, -1))
+
+    @functools.cached_property
+    def _has_alarms(self) -> bool:
+        """A real-time kernel has none. Without them a jail is killed at its limit, and leaves no stack."""
+        try:
+            V1Hold(self, ".", list).close()
+        except OSError, KeyError:
+            return False
+        return True
 
     def check(self, limits: Limits, *, writes_to_host: bool) -> None:
         if limits.io_bytes_per_second and writes_to_host:
@@ -81,7 +100,10 @@ class V1(Cgroups):
         return writes
 
     def holding(self, writes: list[Write], limit: int) -> list[Write]:
-        return [*writes, Write("memory", "memory.oom_control", 1)]
+        return [*writes, Write("memory", "memory.oom_control", 1)] if self._has_alarms else writes
+
+    def hold(self, name: str, pids: Callable[[], list[int]]) -> Hold | None:
+        return V1Hold(self, name, pids) if self._has_alarms else None
 
     def shown(self, controllers: Collection[str]) -> dict[str, str]:
         wanted = [it for it in ("memory", "cpu", "cpuacct", "pids") if it in controllers]
@@ -100,7 +122,7 @@ class V1(Cgroups):
     def wait_frozen(self, name: str) -> None:
         # Version 1 has no event for this.
         deadline = time.monotonic() + 10
-        while self._read("freezer", f"{name}/freezer.state") != b"FROZEN\n":
+        while self.read("freezer", f"{name}/freezer.state") != b"FROZEN\n":
             if time.monotonic() > deadline:
                 raise JailError("cannot pause the jail: a process is stuck in the kernel")
             os.sched_yield()
@@ -131,35 +153,24 @@ class V1(Cgroups):
             call("mount", 0, target, 0, flags | linux.MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY),
         ]
 
-    def counters(self, name: str, limits: Limits, *, holds: bool = False) -> Counters:
-        current = peak = kills = periods = held = cache = waits = 0
+    def counters(self, name: str, limits: Limits) -> Counters:
+        current = peak = kills = periods = held = cache = dirty = waits = 0
         if "memory" in self.fds:
-            current = int(self._read("memory", f"{name}/{self._meter}.usage_in_bytes"))
-            peak = int(self._read("memory", f"{name}/{self._meter}.max_usage_in_bytes"))
-            control = self._read("memory", f"{name}/memory.oom_control")
+            current = int(self.read("memory", f"{name}/{self._meter}.usage_in_bytes"))
+            peak = int(self.read("memory", f"{name}/{self._meter}.max_usage_in_bytes"))
+            control = self.read("memory", f"{name}/memory.oom_control")
             kills, waits = value_of(b"oom_kill", control), value_of(b"under_oom", control)
-            statistics = self._read("memory", f"{name}/memory.stat")
+            statistics = self.read("memory", f"{name}/memory.stat")
             cache = max(value_of(b"cache", statistics) - value_of(b"shmem", statistics), 0)
+            dirty = value_of(b"dirty", statistics) + value_of(b"writeback", statistics)
         if limits.cpus:
-            table = self._read("cpu", f"{name}/cpu.stat")
+            table = self.read("cpu", f"{name}/cpu.stat")
             periods, held = value_of(b"nr_throttled", table), value_of(b"throttled_time", table)
         # With swap accounting the kernel does not count failed charges, so compare the peak with the limit.
         full = limits.memory_bytes is not None and peak >= limits.memory_bytes * 0.95
-        cpu = int(self._read("cpuacct", f"{name}/cpuacct.usage")) / 1e9 if "cpuacct" in self.fds else 0.0
+        cpu = int(self.read("cpuacct", f"{name}/cpuacct.usage")) / 1e9 if "cpuacct" in self.fds else 0.0
         counts = periods, kills, full, self._refused_forks(name), cache
-        counters, limit = Counters(current, peak, cpu, held / 1e9, *counts), limits.memory_bytes or 0
-        if not (holds and full):
-            return counters
-        # Where a page fault would wait, a system call fails. All that shows is how full the cgroup is.
-        slack = max(limit // 32, min(limit // 8, 2 << 20))
-        # Processes take a little of the kernel's memory. Much of it means names, which can be dropped.
-        kernels = int(self._read("memory", f"{name}/memory.kmem.max_usage_in_bytes"))
-        is_squeezed = cache < slack and kernels < limit / 4
-        return counters._replace(
-            is_held=bool(waits) or (peak >= limit and is_squeezed and current >= limit - slack),
-            may_have_been_refused=peak >= limit,
-            is_squeezed=is_squeezed,
-        )
+        return Counters(current, peak, cpu, held / 1e9, *counts, dirty, is_waiting=waits > 0)
 
     def reset_peak(self, name: str) -> bool:
         if "memory" in self.fds:

@@ -3,17 +3,26 @@
 import contextlib
 import os
 import select
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from pytest_jail.errors import JailError
 from pytest_jail.native import linux
 from pytest_jail.native.steps import Step, call
 from pytest_jail.sandbox import host
 from pytest_jail.sandbox.cgroups import discovery, leaf
-from pytest_jail.sandbox.cgroups.base import PERIOD_MICROSECONDS, Cgroups, Counters, Write, disks, value_of
+from pytest_jail.sandbox.cgroups.base import (
+    PERIOD_MICROSECONDS,
+    Cgroups,
+    Counters,
+    Hold,
+    Write,
+    disks,
+    value_of,
+)
 from pytest_jail.sandbox.host import cleanup
 from pytest_jail.sandbox.host.owned_directories import OwnedDirectories
 from pytest_jail.verdicts import Limits
+lazy from pytest_jail.sandbox.cgroups.holding import V2Hold
 
 
 class V2(Cgroups):
@@ -66,6 +75,9 @@ class V2(Cgroups):
         raised = [it._replace(value=most) if it.file == "memory.max" else it for it in writes]
         return [*raised, Write("memory", "memory.high", limit)]
 
+    def hold(self, name: str, pids: Callable[[], list[int]]) -> Hold | None:
+        return V2Hold(self, name) if "memory" in self.fds else None
+
     def shown(self, controllers: Collection[str]) -> dict[str, str]:
         return {"": self._path("cpuacct")}
 
@@ -93,37 +105,25 @@ class V2(Cgroups):
             call("mount", 0, target, 0, flags | linux.MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY),
         ]
 
-    def counters(self, name: str, limits: Limits, *, holds: bool = False) -> Counters:
-        current = peak = kills = full = periods = held = cache = 0
-        is_held = False
+    def counters(self, name: str, limits: Limits) -> Counters:
+        current = peak = kills = full = periods = held = cache = names = 0
         if "memory" in self.fds:
-            peak = current = int(self._read("memory", f"{name}/memory.current"))
+            peak = current = int(self.read("memory", f"{name}/memory.current"))
             if name in self._peaks:
                 peak = int(os.pread(self._peaks[name], 32, 0))
             elif self._has_peak:
-                peak = int(self._read("memory", f"{name}/memory.peak"))
-            events = self._read("memory", f"{name}/memory.events")
+                peak = int(self.read("memory", f"{name}/memory.peak"))
+            events = self.read("memory", f"{name}/memory.events")
             kills, full = value_of(b"oom_kill", events), value_of(b"oom", events)
-            statistics = self._read("memory", f"{name}/memory.stat")
+            statistics = self.read("memory", f"{name}/memory.stat")
             cache = max(value_of(b"file", statistics) - value_of(b"shmem", statistics), 0)
-            if holds and limits.memory_bytes and current - cache > limits.memory_bytes:
-                slab = value_of(b"slab_reclaimable", statistics)
-                is_held = current - cache - slab > limits.memory_bytes
-                is_held = is_held or self._stays_above(name, limits.memory_bytes, cache)
-        table = self._read("cpuacct", f"{name}/cpu.stat")
+            names = value_of(b"slab_reclaimable", statistics)
+        table = self.read("cpuacct", f"{name}/cpu.stat")
         if limits.cpus:
             periods, held = value_of(b"nr_throttled", table), value_of(b"throttled_usec", table)
         cpu = value_of(b"usage_usec", table) / 1e6
-        counts = periods, kills, full > 0 or is_held, self._refused_forks(name)
-        return Counters(current, peak, cpu, held / 1e6, *counts, cache, is_held)
-
-    def _stays_above(self, name: str, limit: int, cache: int) -> bool:
-        """The kernel calls the names of files in memory reclaimable too. Writing memory.high has it try."""
-        for _ in range(3):
-            self.apply(name, Write("memory", "memory.high", limit))
-            if int(self._read("memory", f"{name}/memory.current")) - cache <= limit:
-                return False
-        return True
+        counts = periods, kills, full > 0, self._refused_forks(name)
+        return Counters(current, peak, cpu, held / 1e6, *counts, cache, name_bytes=names)
 
     def reset_peak(self, name: str) -> bool:
         try:

@@ -14,6 +14,7 @@ from pytest_jail.sandbox import host
 from pytest_jail.sandbox.monitor import folders
 from pytest_jail.sandbox.monitor.family import Family, Stat, listed
 from pytest_jail.sandbox.monitor.orders import Duties, Reading
+from pytest_jail.sandbox.processes import census
 
 _PAGE, _TICKS_PER_SECOND = os.sysconf("SC_PAGE_SIZE"), os.sysconf("SC_CLK_TCK")
 #: The next look comes before a jail that allocates this fast has reached its limit.
@@ -26,17 +27,8 @@ _RESET_PEAK = 5
 
 def _sizes(process: Stat, file: str) -> dict[str, int]:
     """A process whose first thread has ended shows its memory only under the others."""
-    folder = f"/proc/{process.pid}"
-    others = [f"{folder}/task/{it}" for it in listed(f"{folder}/task")] if process.state == b"Z" else []
-    for place in others[-1:] or [folder]:
-        with contextlib.suppress(OSError):
-            lines = map(bytes.split, host.read(f"{place}/{file}").split(b"\n"))
-            return {
-                it[0][:-1].decode(): int(it[1]) << 10
-                for it in lines
-                if len(it) == 3 and it[2] == b"kB" and it[1].isdigit()
-            }
-    return {}
+    threads = listed(f"/proc/{process.pid}/task") if process.state == b"Z" else []
+    return census.sizes(f"{process.pid}/task/{threads[-1]}" if threads else process.pid, file)
 
 
 def _borrowers(members: list[Stat]) -> set[int]:

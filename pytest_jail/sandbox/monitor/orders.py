@@ -6,6 +6,7 @@ import contextlib
 import errno
 import marshal
 import os
+import select
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -91,10 +92,10 @@ class Monitor:
         raise OSError(errno.EPIPE, f"the monitor (pid {self._pid}) has died or does not answer")
 
     def is_dead(self) -> bool:
-        try:
-            return os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
-        except ChildProcessError:
-            return True
+        """Its end of the socket closes before it can be waited for."""
+        waiter = select.poll()
+        waiter.register(self.socket, select.POLLHUP)
+        return bool(waiter.poll(0))
 
     def close(self) -> None:
         """Waits until its jails' folders are gone."""

@@ -58,7 +58,7 @@ def complain(pipe: int, error: BaseException | None) -> bool:
     frames = [
         f'  File "{it.f_code.co_filename}", line {line} in {it.f_code.co_name}\n' for it, line in places
     ]
-    text = "".join([COMPLAINT, "Stack  (most recent call first):\n", *frames[:100]])
+    text = "".join([COMPLAINT, "Stack  (most recent call first):\n", *frames[:100], "\n"])
     with contextlib.suppress(OSError):
         os.write(pipe, text.encode("ascii", "backslashreplace"))
     return True
