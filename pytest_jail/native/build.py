@@ -11,7 +11,8 @@ from cffi import FFI
 
 SYSTEM_CALLS = """
     brk capset chdir chroot close close_range connect dup3 execve fchmodat fchownat fcntl fsconfig fspick
-    getpid ioctl kill landlock_add_rule landlock_create_ruleset landlock_restrict_self lseek mkdirat mmap
+    getpid inotify_add_watch inotify_init1 ioctl kill
+    landlock_add_rule landlock_create_ruleset landlock_restrict_self lseek mkdirat mmap
     mount mount_setattr move_mount mprotect mremap open_tree openat pidfd_open pivot_root prctl prlimit64
     rt_sigprocmask seccomp sendmsg setdomainname setfsgid setfsuid setgroups sethostname setns setresgid
     setresuid setsid setsockopt socket symlinkat umask umount2 unlinkat unshare utimensat write

@@ -197,6 +197,36 @@ def test_a_trial_does_not_undo_what_another_worker_commits_meanwhile(run_suite):
     assert done.status == 0 and rows(done.files)[1] == [("kept", 1)]
 
 
+@pytest.mark.parametrize("who", ["another worker", "its teardown"])
+def test_a_trial_is_undone_unless_another_worker_has_come_and_gone(run_suite, who):
+    source = f"""
+    import contextlib, os, sqlite3, time, pytest
+
+    def add(word):
+        with contextlib.closing(sqlite3.connect("data.db")) as it, it:
+            it.execute("insert into t values (?)", [word])
+
+    def wait_for(path):
+        for _ in range(600):
+            if not os.path.exists(path): time.sleep(0.05)
+
+    @pytest.fixture(scope="session")
+    def db():
+        it = sqlite3.connect("data.db")
+        if {who == "another worker"}: os.makedirs("began", exist_ok=True); wait_for("ended")
+        yield it
+        it.close()
+        if {who == "its teardown"}: add("kept")
+
+    @pytest.mark.jail
+    def test_reads(db): db.execute("select * from t")
+    def test_writes():
+        if {who == "another worker"}: wait_for("began"); add("kept"); os.mkdir("ended")
+    """
+    done = run_suite({"test_it.py": source, "data.db": database(0)}, "-n2")
+    assert done.status == 0 and rows(done.files)[1] == [("kept", 1)], done.output
+
+
 def test_a_writer_with_state_of_its_own(agree):
     source = """
     import pytest

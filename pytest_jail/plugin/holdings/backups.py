@@ -8,8 +8,6 @@ import tempfile
 from collections.abc import Callable, Container
 lazy import sqlite3
 
-lazy import psutil
-
 from pytest_jail.sandbox.host import within
 from pytest_jail.sandbox.runtime import scratch_directory
 
@@ -20,16 +18,6 @@ def has_tables(database: str) -> bool:
     with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(database, timeout=0)) as it:
         return bool(it.execute("select 1 from sqlite_master").fetchone())
     return True
-
-
-def _is_open_in_another_worker(path: str) -> bool:
-    own = psutil.Process()
-    controller = own.parent() if "PYTEST_XDIST_WORKER" in os.environ else None
-    for worker in set(controller.children()) - {own} if controller else ():
-        with contextlib.suppress(psutil.Error):
-            if any(it.path == path for it in worker.open_files()):
-                return True
-    return False
 
 
 class Backups:
@@ -59,7 +47,7 @@ class Backups:
             with contextlib.suppress(OSError):
                 if any(within(path, it) for it in self.made_up):
                     continue
-                if not self._is_temporary(path) and (path not in others or _is_open_in_another_worker(path)):
+                if not self._is_temporary(path) and path not in others:
                     continue
                 if copy:
                     if not (os.path.exists(path) and filecmp.cmp(copy, path, shallow=False)):

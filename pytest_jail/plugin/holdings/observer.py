@@ -19,15 +19,16 @@ from pytest_jail.plugin.compat import pools
 from pytest_jail.plugin.holdings import threads
 from pytest_jail.plugin.holdings.backups import Backups, has_tables
 from pytest_jail.plugin.holdings.descriptors import Descriptor, Kind, peer_of, service_at
+from pytest_jail.plugin.holdings.other_writers import OtherWriters
 from pytest_jail.remote.listening import listening
 from pytest_jail.sandbox.host import within
 from pytest_jail.values import Service
 lazy from pytest_jail.sandbox.network.forwarder import tcp_table
 
 _PROGRAMS = ("subprocess.Popen", "_posixsubprocess.fork_exec", "os.posix_spawn", "os.system", "os.fork")
+_OPENINGS = ("open", "sqlite3.connect")
 _EVENTS = (
-    "open",
-    "sqlite3.connect",
+    *_OPENINGS,
     "socket.connect",
     "socket.getaddrinfo",
     "os.mkdir",
@@ -91,6 +92,16 @@ def is_engine(service: Service) -> bool:
     )
 
 
+def _written_path(event: str, arguments: tuple[Any, ...]) -> str | None:
+    """The file that an audit event opens for writing, if it does."""
+    if event == "open" and arguments[2] & os.O_ACCMODE and not isinstance(arguments[0], int):
+        return os.path.realpath(os.fsdecode(arguments[0]))
+    if event == "sqlite3.connect":
+        path = os.fsdecode(arguments[0]).removeprefix("file:").partition("?")[0]
+        return None if path in ("", ":memory:") else os.path.realpath(path)
+    return None
+
+
 def _gives_a_process(value: object) -> bool:
     """Whether tests get the handle of a running process. In a fork it would say that it has ended."""
     parts: list[Any] = [value, *gc.get_referents(value)]
@@ -114,14 +125,19 @@ def _served_by(process: Any, own_fds: list[int] | None = None) -> set[Service]:
 
 
 class Observer:
-    """``opened`` gives the descriptors that the fixture has opened so far. ``sort`` says what they are."""
+    """``opened`` gives the descriptors that the fixture has opened so far. ``sort`` says what they are.
+
+    ``others`` is for a fixture outside any jail, and is closed with the backups.
+    """
 
     def __init__(
         self,
         opened: Callable[[], list[int]],
         sort: Callable[[list[int]], Mapping[int, Descriptor]],
         is_temporary: Callable[[str], bool],
+        others: OtherWriters | None = None,
     ) -> None:
+        self._others = others
         self.trace = Trace()
         #: What the fixture gave. Set it before the watching ends.
         self.value: object = None
@@ -169,8 +185,10 @@ class Observer:
             self._is_busy = False
 
     def _note(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and arguments[2] & os.O_ACCMODE and not isinstance(arguments[0], int):
-            path = os.path.realpath(os.fsdecode(arguments[0]))
+        if (path := _written_path(event, arguments)) and event == "sqlite3.connect":
+            self._before_writing(path, appends=False)
+            self.trace.databases.add(path)
+        elif path:
             # zipfile appends by trying "r+b" first, and "w+b" only if there is no such file.
             if arguments[2] & os.O_TRUNC and path not in self._written and not self._is_temporary(path):
                 self.trace.emptied.add(path)
@@ -181,11 +199,6 @@ class Observer:
         elif event == "os.mkdir" and arguments[2] == -1:
             if not os.path.lexists(path := os.path.realpath(os.fsdecode(arguments[0]))):
                 self.backups.add(path, appends=False)
-        elif event == "sqlite3.connect":
-            path = os.fsdecode(arguments[0]).removeprefix("file:").partition("?")[0]
-            if path not in ("", ":memory:"):
-                self._before_writing(path, appends=False)
-                self.trace.databases.add(os.path.realpath(path))
         elif event == "socket.connect" and (service := service_at(arguments[1])):
             self._contacted.add(service)
             self._names.add(service.host if service.port else "")
@@ -201,12 +214,13 @@ class Observer:
             self._commands += [os.environ.get("PGPORT", "")]
 
     def _before_writing(self, path: str, *, appends: bool) -> None:
-        path = os.path.realpath(path)
         if "/__pycache__/" in path or within(path, "/dev") or within(path, "/proc"):
             return
         if not self._is_temporary(path):
             self.trace.is_single = True
             self.trace.logs.update([path] * appends)
+            if self._others:
+                self._others.note_own(path)
         if self._keeps_backups:
             self.backups.add(path, appends=appends)
 
@@ -339,10 +353,26 @@ class Observer:
             elif row.peer_port in named or row.port in named:
                 self._contacted.add(Service("", row.peer_port if row.peer_port in named else row.port))
 
+    def counting_writes(self) -> contextlib.AbstractContextManager[None]:
+        """For a trial's teardown, whose writes are not another worker's."""
+
+        def hear(event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
+            with contextlib.suppress(OSError, TypeError, ValueError):
+                if self._others and (path := _written_path(event, arguments)):
+                    self._others.note_own(path)
+
+        return listening(_OPENINGS, hear)
+
     def after_teardown(self, *, was_trial: bool) -> None:
         """Before another set-up: put back the temporary files, and after a trial those that it held."""
         trace = self.trace
+        held = self._others.undisturbed(trace.files) if was_trial and self._others else set()
         left = (it for it in trace.files if os.path.isfile(it) and not self._is_temporary(it))
         trace.lasting = {it for it in left if it not in trace.databases or has_tables(it)}
-        self.backups.restore(trace.files if was_trial else ())
+        self.backups.restore(held)
+        self.forget_backups()
+
+    def forget_backups(self) -> None:
         self.backups.close()
+        if self._others:
+            self._others.close()

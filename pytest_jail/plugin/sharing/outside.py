@@ -13,6 +13,7 @@ import pytest
 from pytest_jail.internals import fixtures
 from pytest_jail.internals.fixtures import Fixture
 from pytest_jail.plugin.holdings.observer import Observer, Trace
+from pytest_jail.plugin.holdings.other_writers import OtherWriters
 from pytest_jail.plugin.report import record
 from pytest_jail.plugin.run.state import Run
 from pytest_jail.plugin.sharing.origin import Inheritance
@@ -78,18 +79,19 @@ class Outside:
         earlier = len(fixtures.finalizers(definition))
         owner = f"the {request.scope} fixture {definition.argname}"
         before = host.heap_bytes() if run.config.option.jail_usage is not None else None
+        others = None if fixtures.is_pytests_own(definition, request) else OtherWriters()
         with run.files.opening(owner) as opened, run.view.temporary_files():
-            if fixtures.is_pytests_own(definition, request):
+            if others is None:
                 value = call()
             else:
                 fixtures.base_temp(run.config)  # or making --basetemp would count as the fixture's doing
-                observer = Observer(opened, run.files.sort, run.view.is_temporary)
+                observer = Observer(opened, run.files.sort, run.view.is_temporary, others)
                 trace, may_drop = observer.trace, for_a_jail and not run.live_outside
                 try:
                     with observer.watching(is_outside=True, may_drop_pools=may_drop):
                         value = observer.value = call()
                 except BaseException:
-                    observer.backups.close()
+                    observer.forget_backups()
                     raise
         if observer:
             observer.value = None
@@ -106,7 +108,7 @@ class Outside:
     def forget_backups(self) -> None:
         for definition, it in self.up.items():
             if it.observer and definition not in self._run.live_outside:
-                it.observer.backups.close()
+                it.observer.forget_backups()
 
     def on_finished(self, definition: object) -> None:
         self._run.live_outside.discard(definition)
@@ -135,7 +137,8 @@ class Outside:
         """Take down a fixture that no test has used, as if it had never been set up."""
         up = self.up.get(definition)
         patience = max(_LEAST_PATIENCE, 5 * up.trace.seconds if up else 0)
-        with warnings.catch_warnings(action="ignore"):
+        counting = up.observer.counting_writes() if up and up.observer else contextlib.nullcontext()
+        with warnings.catch_warnings(action="ignore"), counting:
             with contextlib.suppress(*FAILURES, BaseExceptionGroup, _TooSlow), _at_most(patience):
                 fixtures.undo(definition, up.request if up else request)
             fixtures.forget_finished(item)

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from pytest_jail.deadline import Deadline
+from pytest_jail.native import portable
 from pytest_jail.sandbox import host
 from pytest_jail.sandbox.cgroups.base import Cgroups, Counters, Hold, Write, value_of
 from pytest_jail.sandbox.processes import census
@@ -32,7 +33,9 @@ class V1Hold(Hold):
     def __init__(self, cgroups: Cgroups, name: str, pids: Callable[[], list[int]]) -> None:
         self._cgroups, self._name, self._pids = cgroups, name, pids
         self._peak, self._written_when_clean, self._has_rung = 0, 0, False
-        self.alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self.alarm = portable.eventfd()
+        os.set_inheritable(self.alarm, False)
+        os.set_blocking(self.alarm, False)
         try:
             level = os.open(f"{name}/memory.pressure_level", os.O_RDONLY, dir_fd=cgroups.fds["memory"])
             try:
@@ -51,7 +54,7 @@ class V1Hold(Hold):
 
     def silence(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._has_rung = os.eventfd_read(self.alarm) > 0
+            self._has_rung = any(os.read(self.alarm, 8))
 
     def is_over(self, now: Counters, limit: int) -> bool:
         slack = max(limit // 32, min(limit // 8, _ROUGHNESS))
