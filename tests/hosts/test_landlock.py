@@ -1,5 +1,6 @@
 """Under isolation="landlock", ordinary tests work, or are told which setting they need."""
 
+import re
 import socket
 import subprocess
 import sys
@@ -124,6 +125,39 @@ def test_each_test_has_a_temporary_directory_and_a_home_of_its_own(run_suite):
     """
     done = run_suite(source, "--jail", "-v", LANDLOCK)
     assert done.words() == ["PASSED"] * 40 and "forked ahead" in done.output
+
+
+SWALLOWED = {
+    "writes": "pathlib.Path('stray').write_text('')",
+    "makes_a_folder": "os.makedirs('strays/deep')",
+    "removes": "os.remove('data.txt')",
+    "renames": "os.rename('data.txt', 'stray.txt')",
+    "copies": "shutil.copy('data.txt', 'stray.copy')",
+    "starts_a_database": "sqlite3.connect('stray.db').execute('create table t(v)')",
+}
+
+
+def test_a_refusal_that_the_project_swallows_does_not_turn_a_test_green(run_suite):
+    source = "import contextlib, os, pathlib, shutil, sqlite3\n" + "".join(
+        f"def test_{name}():\n    before = os.listdir()\n    with contextlib.suppress(Exception): {act}\n"
+        "    assert os.listdir() == before\n"
+        for name, act in SWALLOWED.items()
+    )
+    source += """def test_harmless(tmp_path):
+    os.makedirs(".", exist_ok=True), pathlib.Path("absent").unlink(missing_ok=True)
+    (tmp_path / "link").symlink_to(__file__), (tmp_path / "link").unlink()
+    os.close(os.open("new", os.O_CREAT, dir_fd=os.open(tmp_path, os.O_RDONLY)))
+    open(os.devnull, "w").close()
+    """
+    files = {"test_it.py": source, "data.txt": ""}
+    for scope in ("test", "worker"):
+        done = run_suite(files, "--jail", LANDLOCK, f"--jail-scope={scope}")
+        assert [name for name, word in done.outcomes if word == "PASSED"] == ["test_harmless"], done.output
+    one = "--jail", LANDLOCK, "-k", "test_writes"
+    done = run_suite(files, *one)
+    assert "stray at test_it.py:4" in done.output
+    assert "assert os.listdir() == before" in run_suite(files, *one, *done.fix()).output
+    assert run_suite(files, *one, re.search(r"--jail-withhold=[^\s)]+", done.output)[0]).status == 0
 
 
 REFUSED = {

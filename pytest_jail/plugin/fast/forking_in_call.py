@@ -90,7 +90,7 @@ class InCall(Inside):
             self._head_start = entered - began
 
     def _has_anything_to_report(self) -> bool:
-        if self._records.close() or self._sender.probe.has_reads() or self._has_stray_exceptions():
+        if self._records.close() or self._sender.probe.has_notes() or self._has_stray_exceptions():
             return True
         return self._garbage.collect() or bool(self._sender.copies) or not self._link.is_quiet()
 

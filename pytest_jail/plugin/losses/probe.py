@@ -14,6 +14,7 @@ import pytest
 
 from pytest_jail.native._native import lib
 from pytest_jail.sandbox.processes import forking
+lazy from pytest_jail.plugin.losses.refused_writes import RefusedWrites
 
 MOST_NOTED = 100
 _MOST_GATHERED = 20_000
@@ -136,11 +137,14 @@ class Probe:
         self._all_withheld = self.withheld = frozenset[bytes]()
         #: For each variable that was read, where a test's or conftest's own code did so, if it did.
         self._reads: dict[str, str | None] = {}
+        self._writes: RefusedWrites | None = None
         _watch_files()
 
     def watch_variables(self, withheld: Collection[bytes]) -> None:
         """Call this once the process has the jail's variables."""
         self._all_withheld = frozenset(withheld)
+        if forking.own_folder and self._writes is None:
+            self._writes = RefusedWrites(forking.own_folder, str(self._config.rootpath))
         if withheld:
             variables = _Variables(os.environ._data)  # type: ignore[attr-defined]
             variables.probe = self
@@ -150,11 +154,13 @@ class Probe:
     def reset(self) -> None:
         self.withheld = self._all_withheld
         self._reads.clear()
+        if self._writes:
+            self._writes.take()
         for gathered in (_paths, _modules, _addresses):
             gathered.clear()
 
-    def has_reads(self) -> bool:
-        return bool(self._reads)
+    def has_notes(self) -> bool:
+        return bool(self._reads or (self._writes and self._writes.tried))
 
     def on_read(self, name: bytes, frame: FrameType | None) -> None:
         through, frame = _callers(frame)
@@ -185,6 +191,8 @@ class Probe:
         notes: dict[str, object] = {}
         if self._reads:
             notes["variables"], self._reads = list(self._reads.items()), {}
+        if self._writes and (tried := self._writes.take()):
+            notes["writes"] = tried
         if whole:
             try:
                 if missing := _missing(error):

@@ -41,6 +41,8 @@ class Withheld:
         self._paths: list[str] = []
         #: Without namespaces: the paths of its PermissionErrors.
         self._refused: list[str] = []
+        #: And the files that the project's code has tried to change, each with the place.
+        self._writes: dict[str, str] = {}
         self._addresses: set[tuple[str, int]] = set()
         self._ports: set[int] = set()
         self.is_offline = False
@@ -52,6 +54,9 @@ class Withheld:
                 self._variables[name] = self._variables.get(name) or place
         self._paths = [*conform(notes.get("paths", []), [Raw]), *self._paths][:_MOST_PATHS]
         self._refused = [*conform(notes.get("refused", []), [Raw]), *self._refused][:_MOST_PATHS]
+        for path, place in conform(notes.get("writes", []), [(Raw, str)]):
+            if len(self._writes) < _MOST_NAMED and self._is_refused(path):
+                self._writes[path] = place
         self._addresses.update(conform(notes.get("addresses", []), [(Either(str, bytes), int)]))
 
     def listen(self) -> None:
@@ -67,6 +72,16 @@ class Withheld:
 
     def _is_withheld(self, name: str) -> bool:
         return name.encode(errors="replace") in self._names
+
+    def _is_refused(self, path: str) -> bool:
+        """Whether only the jail keeps the test from changing that file."""
+        settings = self._settings
+        if not self._jail.folder or "\0" in path or not path.startswith("/"):
+            return False
+        others = [os.path.realpath(it.source) for it in settings.mounts or () if it.writable]
+        others += [self._jail.folder, "/dev", *_NEVER_THE_HOSTS, *(settings.withhold or ())]
+        is_writable = os.access(path if os.path.isfile(path) else os.path.dirname(path), os.W_OK)
+        return is_writable and not any(within(path, it) for it in others)
 
     def refusals(self) -> list[str]:
         """What it could not connect to. A server of its own that was not up yet does not count."""
@@ -98,11 +113,19 @@ class Withheld:
         """Why a test that passed is an error all the same, if it is."""
         asked = {name: place for name, place in self._variables.items() if place}
         if not asked:
-            return None
+            return self._after_refused_writes()
         reads = ", ".join(f"{name} at {place}" for name, place in asked.items())
         return "\n".join(
             [f"the test asked for a variable that its jail withheld: {reads}", *self._fixes(asked)]
         )
+
+    def _after_refused_writes(self) -> str | None:
+        if not self._writes:
+            return None
+        tried = harmless(", ".join(f"{path} at {place}" for path, place in self._writes.items()))
+        keeping = _setting("withhold", [*(self._settings.withhold or ()), *self._writes])
+        lines = f"the test went on after its jail refused a change: {tried}", self._refused_writes("")
+        return "\n".join([*filter(None, lines), f"If the jail is meant to refuse that, set {keeping}."])
 
     def after_giving_up(self, word: str, reason: str) -> str | None:
         """Why a test that has ``word`` skipped or xfailed is an error instead, if it is."""
@@ -145,7 +168,8 @@ class Withheld:
     def _refused_writes(self, text: str) -> str | None:
         """Without namespaces nothing can throw a write away, so it is refused."""
         own = self._jail.folder
-        paths = [it for it in map(os.path.normpath, self._refused) if "\0" not in it and it.startswith("/")]
+        named = map(os.path.normpath, (*self._refused, *self._writes))
+        paths = [it for it in named if "\0" not in it and it.startswith("/")]
         if own and not paths and _REFUSED.search(text):  # by a program or a library, which names no path
             paths = [it for it in self._looked_for(text) if within(it, os.getcwd())] or [f"{os.getcwd()}/-"]
         folders = set()
