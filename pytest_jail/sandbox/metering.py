@@ -73,6 +73,12 @@ class Metered:
         with contextlib.suppress(JailError):
             self._tell("close")
 
+    def note_ended(self, peak: int) -> None:
+        """A process has ended with that resident size as its highest, which the monitor may have missed."""
+        if "memory" not in self.cgroups.fds:
+            with contextlib.suppress(JailError):  # the verdict will say so
+                self._tell("ended", min(peak, 2**62))
+
     def reading(self) -> Reading:
         return Reading(*self._ask("read"))
 

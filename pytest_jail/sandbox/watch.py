@@ -256,6 +256,8 @@ class Watch:
             self._end(self.jail.dismiss if completed and not leaked else self.jail.kill)
         if process and process.returncode is None and (last or not completed):
             process.poll()
+        if process and process.peak_memory_bytes and not process.inherited_bytes:
+            self.jail.note_ended(process.peak_memory_bytes)
         self.drain()
         self._disk_was_full |= no_space and self.jail.limits.disk_bytes is not None
         now, before = self._counters(), self._before

@@ -6,6 +6,7 @@ import os
 import socket
 
 import pytest
+from support.suites import NO_CGROUP
 
 from pytest_jail import Jail
 
@@ -147,3 +148,25 @@ def test_a_command_sees_a_limit_change():
         jail.update(memory="256m")
         assert jail.run(READ_LIMITS, shell=True, text=True).stdout.split() == LIMITS
         assert os.strerror(30) in jail.run("mkdir /sys/fs/cgroup/made", shell=True, text=True).stderr
+
+
+BRIEF = """
+import os, subprocess, pytest
+def dd(size): subprocess.run(f"dd if=/dev/zero of=/dev/null bs={size}M count=1".split())
+@pytest.mark.parametrize("turn", range(5))
+def test_a_subprocess(turn): dd(110)
+def test_itself(): b"x" * (104 << 20)
+def test_passes_with_many_subprocesses():
+    for _ in range(4): dd(70)
+def test_passes_with_many_forks():
+    for _ in range(10):
+        if not (pid := os.fork()): b"x" * (60 << 20); os._exit(0)
+        os.waitpid(pid, 0)
+"""
+
+
+def test_without_a_cgroup_a_brief_peak_is_a_kill_too(run_suite):
+    files = {"test_it.py": BRIEF, "conftest.py": NO_CGROUP}
+    done = run_suite(files, "--jail", "--jail-memory=100m")
+    assert done.words() == ["PASSED" if "passes" in name else "FAILED" for name, _ in done.outcomes]
+    assert "verdicts: 6 oom, 2 ok" in done.output

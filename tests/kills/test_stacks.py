@@ -6,11 +6,8 @@ import textwrap
 
 import pytest
 from support.grading import for_the_author, grade, write
+from support.suites import NO_CGROUP
 
-NO_CGROUP = """
-from pytest_jail.sandbox.cgroups import discovery
-discovery.locate = lambda *_, **__: discovery.Location(None, {})
-"""
 KILLS = """
 import ctypes, os, re, signal, subprocess, sys, threading, time, pytest
 SLOW = {slowness}

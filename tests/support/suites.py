@@ -10,6 +10,12 @@ import pytest
 from support import services
 from support.differential import command, environment
 
+#: As a conftest file, this makes a host that gives no cgroup.
+NO_CGROUP = """
+from pytest_jail.sandbox.cgroups import discovery
+discovery.locate = lambda *_, **__: discovery.Location(None, {})
+"""
+
 
 class Done(NamedTuple):
     status: int

@@ -24,6 +24,7 @@ from pytest_jail.plugin.compat.coverage import CoverageSender
 from pytest_jail.plugin.files.open_files import shared_files
 from pytest_jail.plugin.losses.probe import Probe
 from pytest_jail.sandbox.processes import forking, last_words
+lazy from pytest_jail.plugin.channel.subprocess_peaks import SubprocessPeaks
 lazy from pytest_jail.plugin.holdings.stand_ins import StandIns
 
 __tracebackhide__ = True
@@ -56,6 +57,7 @@ class Sender:
         self.copies = 0
         self._keywords = self._marks = self._subprocess_faults = self._blocks_read = 0
         self._has_complained = False
+        self._subprocess_peaks: SubprocessPeaks | None = None
         streams.adopt(self._captured)
         last_words.prepare(streams.stacks_out)
         self.stand_ins: StandIns | None = None
@@ -69,6 +71,7 @@ class Sender:
     def arrive(self, withheld: frozenset[bytes]) -> None:
         """This process is now the jail's own, and has its variables."""
         last_words.arrive()
+        self._subprocess_peaks = SubprocessPeaks() if forking.is_monitored else None
         self.probe.watch_variables(withheld)
         if forking.own_folder:
             fixtures.move_base_temp(self._config, f"{forking.own_folder}/tmp/pytest")
@@ -117,6 +120,8 @@ class Sender:
         notes = self.probe.take(error, whole=whole)
         if self.stand_ins and (used := self.stand_ins.take_used()):
             notes["used"] = used
+        if self._subprocess_peaks and (peak := self._subprocess_peaks.take()):
+            notes["subprocess_peak"] = peak
         if notes:
             self.link.send(messages.Notes(notes))
 

@@ -40,6 +40,8 @@ class Notes:
             raise Garbled("notes that are not a map")
         self.withheld.take(notes)
         self._used.update(conform(notes.get("used", []), [int]))
+        if peak := conform(notes.get("subprocess_peak", 0), int):
+            self._child.jail.note_ended(peak)
         if "lost" in notes and self._item:
             self._lost = self._run.readers.take(notes["lost"], self._item)
 

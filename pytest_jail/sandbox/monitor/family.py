@@ -25,6 +25,7 @@ class Stat(NamedTuple):
     #: It is a fork that has executed nothing since.
     is_copy: bool
     faults: int
+    reaped_faults: int
     own_ticks: int
     reaped_ticks: int
     threads: int
@@ -38,7 +39,9 @@ def stat_of(pid: int) -> Stat | None:
         at = [b"", b"", b"", *host.read(f"/proc/{pid}/stat").rpartition(b")")[2].split()]
         ticks = int(at[14]) + int(at[15]), int(at[16]) + int(at[17])
         facts = int(at[4]), int(at[5]), bool(int(at[9]) & _NOT_EXECUTED), int(at[10]) + int(at[12])
-        return Stat(pid, at[3], *facts, *ticks, int(at[20]), int(at[22]), (at[23], at[24], at[28]))
+        return Stat(
+            pid, at[3], *facts, int(at[11]), *ticks, int(at[20]), int(at[22]), (at[23], at[24], at[28])
+        )
     except OSError, IndexError:
         return None
 

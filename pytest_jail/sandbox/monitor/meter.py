@@ -60,7 +60,7 @@ class Meter:
         self._measured: tuple[object, int, int] = None, 0, 0
         #: Each process's own time, that of the ended ones, and the most that each has mapped of files.
         self._own_ticks: dict[tuple[int, int], int] = {}
-        self._ended_ticks = 0
+        self._ended_ticks = self._most_mapped = 0
         self._mapped: dict[tuple[int, int], int] = {}
 
     def set_limits(self, memory: int | None, tasks: int | None, disk: int | None) -> None:
@@ -88,6 +88,15 @@ class Meter:
                 with contextlib.suppress(OSError):
                     host.write(f"/proc/{process.pid}/clear_refs", _RESET_PEAK)
         self._peak, self._measured = 0, (None, 0, 0)
+
+    def note_ended(self, peak: int) -> None:
+        """That figure includes mapped files, which are left out if they were seen or took no faults."""
+        inits, members = self._family.census()
+        faults = sum(it.reaped_faults for it in (*inits, *members))
+        used = min(peak - self._most_mapped, faults * _PAGE)
+        if used > self._peak:
+            self._oom_kills += self._peak <= self._memory_limit < used
+            self._peak = used
 
     def look(self) -> None:
         """Measure, and kill what is over a limit."""
@@ -182,6 +191,7 @@ class Meter:
 
     def _sum(self, members: list[Stat]) -> tuple[int, int]:
         private = proportional = shared = highest = 0
+        pids = {it.pid for it in members}
         for process in members:
             status, rollup = _sizes(process, "status"), _sizes(process, "smaps_rollup")
             before = self.inherited * process.is_copy
@@ -196,6 +206,8 @@ class Meter:
                 # The kernel's high-water mark shows a peak between two looks. It includes mapped files.
                 key = process.pid, process.started
                 mapped = self._mapped[key] = max(self._mapped.get(key, 0), status["RssFile"])
+                if not process.is_copy or process.parent in pids:  # a fork of pytest has its own last look
+                    self._most_mapped = max(self._most_mapped, mapped)
                 highest = max(highest, min(status["VmHWM"] - mapped - before, process.faults * _PAGE))
         now = max(private, proportional - self.inherited) + max(shared, self._files)
         return now, max(now, highest)

@@ -104,6 +104,9 @@ class Charge:
     def on_read(self) -> tuple[Any, ...]:
         return (*self.meter.read(),)
 
+    def on_ended(self, peak: int) -> None:
+        self.meter.note_ended(peak)
+
     def on_reset(self) -> None:
         self.meter.reset_peak()
 
