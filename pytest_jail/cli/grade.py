@@ -8,9 +8,9 @@ from pytest_jail import values
 from pytest_jail.cli import complain
 from pytest_jail.cli.arguments import Parser, add_settings, settings_from
 from pytest_jail.errors import JailError, SettingError
-from pytest_jail.grading.assignment import Assignment, read_provided, read_reference, read_tests
+from pytest_jail.grading.assignment import Assignment, read_provided, read_reference, read_tests, sources_of
+from pytest_jail.grading.downloads import find_handins
 from pytest_jail.grading.names import name_submissions
-from pytest_jail.remote.submission_files import is_script
 from pytest_jail.settings import DEFINITIONS, UNTRUSTED, parse_settings
 from pytest_jail.text import printable
 
@@ -43,20 +43,30 @@ def add_assignment(parser: Parser, without: tuple[str, ...] = ()) -> None:
         default=[],
         help="a test, class or file not to grade, such as test_hw.py::test_speed; repeatable",
     )
+    add(
+        "--build",
+        metavar="COMMAND",
+        default="",
+        help="a shell command, such as make, to run once in each submission's jail",
+    )
     add("--total-time", metavar="TIME", default="5m", help="for all of one submission's tests (default: 5m)")
     add(
         "--same-process",
         action="store_true",
         help="run the tests in the jail too, so that they can patch anything; scores could then be forged",
     )
-    add("--share-tmp", action="store_true", help="copy the temporary files that a test names in and out")
     add_settings(parser, UNTRUSTED, without=(*_INAPPLICABLE, *without))
 
 
 def _parser() -> Parser:
     add_assignment(parser := Parser("grade", _DESCRIPTION))
     add = parser.add_argument
-    add("submissions", metavar="SUBMISSION", nargs="+", help="a folder, a .py file or a zip archive")
+    add(
+        "submissions",
+        metavar="SUBMISSION",
+        nargs="+",
+        help="a folder, a file or an archive, or a whole class's download",
+    )
     add("--out", metavar="DIR", required=True, help="where to write scores.csv, index.html and the feedback")
     add("-n", dest="workers", metavar="N", help="local workers (default: one a core, or none beside --tx)")
     add("--tx", metavar="SPEC", action="append", default=[], help="a remote xdist worker, such as ssh=HOST")
@@ -105,16 +115,18 @@ def read_assignment(arguments: argparse.Namespace, submissions: list[str], out: 
             )
     provided = read_provided(_existing(path, "--provide") for path in arguments.provide)
     solution, modules = read_reference(reference, [tests, out, *submissions], provided)
-    folder, files, target = read_tests(tests, modules, [reference, out, *submissions])
+    folder, files, target = read_tests(tests, modules, sources_of(solution), [reference, out, *submissions])
     flags = {name: it for name, it in vars(arguments).items() if name in DEFINITIONS and it is not None}
     places = {
         os.path.dirname(path) if path.count("/") > 3 else path for path in map(os.path.realpath, submissions)
     }
     private = (os.getcwd(), tests if not target else os.path.dirname(tests), reference, out, *sorted(places))
     cgroup = os.path.abspath(arguments.cgroup) if getattr(arguments, "cgroup", None) else None
-    rules = (flags, os.getcwd(), total_time, arguments.same_process, arguments.share_tmp, private, cgroup)
+    rules = (flags, os.getcwd(), total_time, arguments.same_process, private, cgroup)
     left_out = tuple(it.removeprefix(f"{arguments.tests.rstrip('/')}/") for it in arguments.leave_out)
-    return Assignment(folder, provided | files, target, solution, modules, provided, *rules, left_out)
+    return Assignment(
+        folder, provided | files, target, solution, modules, provided, *rules, left_out, arguments.build
+    )
 
 
 def _relies_on_modes(assignment: Assignment) -> bool:
@@ -151,7 +163,11 @@ def main(argv: list[str]) -> int:
 
     store = Store(out)
     earlier_paths = {name: it.sheet.path for name, it in store.records.items()}
-    submissions = name_submissions(paths, earlier_paths, assignment.modules)
+    handins = {it.path: it for it in find_handins(paths, out)}
+    labels = {path: it.label for path, it in handins.items() if it.label}
+    stems = {*assignment.modules, *(os.path.splitext(it)[0].casefold() for it in assignment.reference)}
+    names = name_submissions(handins, earlier_paths, stems, labels)
+    submissions = {name: handins[path] for name, path in names.items()}
     batch = Batch(assignment, submissions, store)
     if arguments.resume:
         batch.resume()
@@ -166,7 +182,7 @@ def main(argv: list[str]) -> int:
         complain(remark)
     if unusable := sorted(name for name, sheet in batch.sheets.items() if sheet.notes and not sheet.score):
         complain(f"{len(unusable)} scored 0 because they could not be read or imported: {_few(unusable)}")
-        if len(submissions) == 1 and not is_script(submissions[unusable[0]]):
+        if len(submissions) == 1 and (os.path.isdir(paths[0]) or paths[0].lower().endswith(".zip")):
             complain(
                 f"if that holds a whole class, unpack it and name each submission, as in {unusable[0]}/*"
             )

@@ -119,11 +119,12 @@ def _arguments(assignment: Assignment) -> list[str]:
         ("provide", f"provided/{it}") for it in sorted({it.split("/")[0] for it in assignment.provided})
     ]
     flags += [("leave_out", it) for it in assignment.left_out]
+    flags += [("build", assignment.build)] * bool(assignment.build)
     for name, value in assignment.flags.items():
         if name == "seccomp" and value not in ("default", "none"):
             raise SettingError("--seccomp names a file, which the archive would lack")
         flags += [(name, it) for it in (value if isinstance(value, list) else [value])]
-    switches = [*["--same-process"] * assignment.same_process, *["--share-tmp"] * assignment.share_tmp]
+    switches = ["--same-process"] * assignment.same_process
     return [*(f"--{name.replace('_', '-')}={it}" for name, it in flags), *switches, *words]
 
 

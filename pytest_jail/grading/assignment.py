@@ -9,7 +9,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pytest_jail.errors import SettingError
-from pytest_jail.remote.submission_files import Files, Unreadable, read_files
+from pytest_jail.remote.arranging import is_source, with_notebooks_as_modules
+from pytest_jail.remote.submission_files import Files, Unreadable, is_test_file, read_files
 from pytest_jail.settings import parse_settings
 
 MAX_TEST_BYTES = 256 << 20
@@ -36,12 +37,13 @@ class Assignment(NamedTuple):
     base: str
     total_time: float
     same_process: bool
-    share_tmp: bool
     #: Paths that no jail may see.
     private: tuple[str, ...] = ()
     cgroup: str | None = None
     #: The ids of the tests, classes and files that are not to be graded.
     left_out: tuple[str, ...] = ()
+    #: A shell command that runs once in each solution's folder.
+    build: str = ""
 
     def seed(self) -> int:
         """For the tests' random numbers. It is as secret as the reference, and the same in every run."""
@@ -52,7 +54,7 @@ class Assignment(NamedTuple):
         settings = parse_settings(self.flags, self.base)
         named = [*(it.source for it in settings.mounts or ()), settings.rootfs, settings.seccomp]
         stamps = [stamp for path in named if path and os.path.isabs(path) for stamp in _stamps(path, out)]
-        rules = (self.target, sorted(self.flags.items()), self.total_time, self.same_process, self.share_tmp)
+        rules = (self.target, sorted(self.flags.items()), self.total_time, self.same_process, self.build)
         code = read_files(_PACKAGE, lambda path: os.path.isfile(path) and not path.endswith(".py"))
         digest = repr((rules, sorted(self.left_out), stamps, sys.version_info[:2]))
         for files in (code, self.provided, self.reference, self.tests):
@@ -80,10 +82,6 @@ def fingerprint(prefix: str, files: Mapping[str, bytes]) -> str:
     return digest.hexdigest()
 
 
-def is_test_file(path: str) -> bool:
-    return re.fullmatch(r"test_.*\.py|.*_test\.py|conftest\.py", path.rpartition("/")[2]) is not None
-
-
 def read_provided(paths: Iterable[str]) -> Files:
     files = {}
     for path in paths:
@@ -99,22 +97,36 @@ def read_provided(paths: Iterable[str]) -> Files:
 def read_reference(path: str, others: Iterable[str], provided: Files) -> tuple[Files, tuple[str, ...]]:
     """Its files, and the names of its top-level modules. ``others`` may lie in it and are no part of it."""
     try:
-        files = read_files(path, frozenset(others).__contains__)
+        files = with_notebooks_as_modules(read_files(path, frozenset(others).__contains__))
     except Unreadable as error:
         raise SettingError(f"--reference {path}: {error}") from None
     files = {name: content for name, content in files.items() if not (is_test_file(name) or name in provided)}
     tops = {name.partition("/")[0].removesuffix(".py") for name in files if name.endswith(".py")}
     modules = sorted(name for name in tops - {"setup", "__init__", "__main__"} if name.isidentifier())
-    if not modules:
-        raise SettingError(f"--reference {path} holds no Python module, such as solution.py")
+    if not sources_of(files):
+        raise SettingError(f"--reference {path} holds no Python module, such as solution.py, and no program")
     return files, tuple(modules)
 
 
-def read_tests(path: str, modules: tuple[str, ...], others: Iterable[str]) -> tuple[str, Files, str]:
+def _is_script(content: bytes) -> bool:
+    return content.startswith(b"#!")
+
+
+def sources_of(files: Files) -> list[str]:
+    return sorted(name for name, it in files.items() if is_source(name) or _is_script(it))
+
+
+def read_tests(
+    path: str, modules: tuple[str, ...], sources: Iterable[str], others: Iterable[str]
+) -> tuple[str, Files, str]:
     """The folder's name, its files and the target. A single file comes with the neighbours that it names."""
     folder, target = (path, "") if os.path.isdir(path) else os.path.split(path)
     # A starter file beside the tests must not stand in for the submission.
-    left_out = {*others, *(f"{folder}/{name}{suffix}" for name in modules for suffix in ("", ".py"))}
+    left_out = {
+        *others,
+        *(f"{folder}/{name}{suffix}" for name in modules for suffix in ("", ".py", ".ipynb")),
+    }
+    left_out.update(f"{folder}/{it}" for it in sources if not it.endswith(".py"))
     if target:
         left_out |= _strangers(folder, target)
     try:

@@ -10,9 +10,10 @@ import pytest
 
 from pytest_jail.errors import JailError, SettingError
 from pytest_jail.grading.assignment import Assignment, fingerprint
+from pytest_jail.grading.downloads import Handin
 from pytest_jail.grading.formats.store import Record, Store
 from pytest_jail.grading.sheets import Sheet
-from pytest_jail.remote.submission_files import Files, Unreadable, is_script, read_files
+from pytest_jail.remote.submission_files import Files, Unreadable
 from pytest_jail.text import printable
 
 _OPTIONS = (
@@ -23,11 +24,12 @@ _OPTIONS = (
 
 
 class Batch:
-    def __init__(self, assignment: Assignment, submissions: Mapping[str, str], store: Store) -> None:
+    def __init__(self, assignment: Assignment, submissions: Mapping[str, Handin], store: Store) -> None:
         self._assignment = assignment
         self._digest = assignment.digest(store.folder)
         self._names = [*submissions]
-        self._paths = submissions
+        self._handins = submissions
+        self._paths = {name: it.path for name, it in submissions.items()}
         self._store = store
         self._fingerprints: dict[str, str] = {}
         self._unread: dict[str, str] = {}
@@ -44,7 +46,7 @@ class Batch:
         """The submission's files, or why there are none."""
         files: Files | str
         try:
-            files = read_files(self._paths[name], self._store.folder.__eq__)
+            files = self._handins[name].read()
         except Unreadable as error:
             files = str(error)
         except OSError as error:
@@ -96,7 +98,7 @@ class Batch:
             files = self._read(self._names[index])
             if not isinstance(files, str):  # execnet carries only names that UTF-8 can spell
                 files = {name.encode(errors="replace").decode(): content for name, content in files.items()}
-            channel.send((files, is_script(self._paths[self._names[index]])))
+            channel.send(files)
 
         channel.setcallback(deliver)
         node.workerinput["jail-grade"] = {
@@ -134,7 +136,7 @@ class Batch:
             it.question for it in model.answers
         ]:
             sheet = Sheet(trouble="the tests' ids differ from run to run; give their parameters fixed ids")
-        self.sheets[name] = sheet
+        self.sheets[name] = sheet._replace(remarks=(*self._handins[name].guesses, *sheet.remarks))
         self._save(name)
         self._progress()
 

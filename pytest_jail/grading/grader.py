@@ -7,19 +7,26 @@ import tempfile
 import time
 
 from pytest_jail.errors import JailError, SettingError
-from pytest_jail.grading.assignment import Assignment
+from pytest_jail.grading.assignment import Assignment, sources_of
 from pytest_jail.grading.reference import check_repeat, questions_passed
+from pytest_jail.grading.running.building import BuildFailed, BuildKilled, build
 from pytest_jail.grading.running.chance import SameChances
 from pytest_jail.grading.running.own_time import OwnTime
-from pytest_jail.grading.running.runner import RunnerError
+from pytest_jail.grading.running.runner import RunnerError, shorten
 from pytest_jail.grading.running.same_process import SameProcess
 from pytest_jail.grading.running.solution_run import Exam, SolutionRun
 from pytest_jail.grading.running.witness import Shared
 from pytest_jail.grading.sheets import Answer, Finding, Question, Sheet
+from pytest_jail.remote.arranging import arrange, is_there
 from pytest_jail.remote.conduct import Conduct
+from pytest_jail.remote.connection import Connection
+from pytest_jail.remote.files.outside import shared_root
+from pytest_jail.remote.libraries import server_for
 from pytest_jail.remote.loading import untrusted_spec
-from pytest_jail.remote.submission_files import Files, Unreadable, arrange, has_module
-from pytest_jail.sandbox.runtime import scratch_directory
+from pytest_jail.remote.notebooks import is_notebook
+from pytest_jail.remote.session import Session
+from pytest_jail.remote.submission_files import Files, Unreadable
+from pytest_jail.sandbox.runtime import open_jail
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import parse_settings
 from pytest_jail.text import printable
@@ -45,7 +52,13 @@ class Grader:
         spec = untrusted_spec(
             Spec(settings, holds_at_limit=True, cgroup=assignment.cgroup), assignment.modules, private
         )
-        self._exam = Exam(assignment, root, spec, Conduct(root), SameChances(assignment.seed()), OwnTime())
+        self._solution = self._built_reference(spec)
+        #: A stale copy of what the build makes could make it do nothing.
+        self._products = self._solution.keys() - assignment.reference.keys() - assignment.provided.keys()
+        programs = frozenset({*sources_of(assignment.reference), *self._products})
+        self._exam = Exam(
+            assignment, root, spec, programs, Conduct(root), SameChances(assignment.seed()), OwnTime()
+        )
         #: For the teacher.
         self.remarks: list[str] = []
         #: The data files that every submission finds beside it, unless it has its own.
@@ -53,7 +66,7 @@ class Grader:
         self._reference = self._run_reference(None)
         self._exam.conduct.learning = False
         self.questions = questions_passed(self._reference, self.remarks)
-        self._needed = sorted(self._reference.imported)
+        self._needed = self._needed_files()
         self._share_data()
 
         # Files with only hidden tests form a group of their own, of which shown tests' jails learn nothing.
@@ -69,12 +82,30 @@ class Grader:
         if leaks := [it for q in self.questions if not q.hidden for it in self._leaks(again, q.nodeid)]:
             self.remarks.append(_explain_leak(leaks[0]))
 
+    def _built_reference(self, spec: Spec) -> Files:
+        given = self._assignment
+        try:
+            return (
+                build(given.build, given.reference | given.provided, spec) if given.build else given.reference
+            )
+        except BuildFailed as error:
+            raise SettingError(f"the reference solution must build first. {error}") from None
+
+    def _needed_files(self) -> list[str]:
+        """Those that the tests or the build name. A solution may be divided otherwise than the reference."""
+        given, run = self._assignment, self._reference
+        sources = sources_of(given.reference)
+        named = {*(f"{it}.py" for it in run.imported), *run.started.intersection(sources)}
+        named.update(set(re.findall(r"[\w./+-]+", given.build)).intersection(sources))
+        modules = [f"{it}.py" for it in given.modules]
+        return sorted(named) or modules or [it for it in sources if not it.endswith((".h", ".hpp"))]
+
     def _solution_run(self, files: Files) -> SolutionRun:
         kind = SameProcess if self._assignment.same_process else SolutionRun
         return kind(self._exam, self._data | files | self._assignment.provided)
 
     def _run_reference(self, groups: list[list[str]] | None) -> SolutionRun:
-        reference = self._solution_run(self._assignment.reference)
+        reference = self._solution_run(self._solution)
         try:
             reference.run(groups)
         except RunnerError as error:
@@ -108,21 +139,33 @@ class Grader:
 
     def unreadable(self, reason: str) -> Sheet:
         note = f"The submission cannot be read: {printable(reason)}."
-        answers = tuple(map(Answer, self.questions))
-        return Sheet(answers, (note,), 0.0, self._assignment.same_process, remarks=(note,))
+        return self._without_points((note,), (note,))
 
-    def grade(self, handed_in: Files, *, script: bool = False) -> Sheet:
-        started = time.monotonic()
-        needed = self._needed or self._assignment.modules
+    def _without_points(self, notes: tuple[str, ...], remarks: tuple[str, ...]) -> Sheet:
+        answers = tuple(map(Answer, self.questions))
+        return Sheet(answers, notes, 0.0, self._assignment.same_process, remarks=remarks)
+
+    def grade(self, handed_in: Files) -> Sheet:
+        started, given = time.monotonic(), self._assignment
         try:
-            files = arrange(handed_in, needed, script=script)
+            files, guesses = arrange(handed_in, self._needed)
         except Unreadable as error:
             return self.unreadable(str(error))
-        solution_run = self._solution_run(files)
-        notes = [note for name in needed if (note := _obstacle(files, name))]
-        remarks = (*_guesses(handed_in, files, needed), *notes)
+        notes = [note for name in self._needed if (note := _obstacle(files, name))]
+        remarks = (*map(printable, guesses), *notes)
         try:
+            if given.build:
+                own = {name: it for name, it in files.items() if name not in self._products}
+                files = build(given.build, self._data | own | given.provided, self._exam.spec)
+                # The reference's files are only one way to divide a program.
+                notes, remarks = [], tuple(map(printable, guesses))
+            solution_run = self._solution_run(files)
             solution_run.run(self._groups)
+            notes += self._failed_cells(solution_run)
+        except BuildFailed as error:
+            return self._without_points(
+                (*notes, str(error)), (*remarks, *[str(error)] * isinstance(error, BuildKilled))
+            )
         except (JailError, RunnerError) as error:
             return Sheet(trouble=printable(str(error)) or type(error).__name__)
         for file, finding in solution_run.unusable.items():
@@ -137,6 +180,26 @@ class Grader:
         return Sheet(
             answers, (*dict.fromkeys(notes),), seconds, self._assignment.same_process, remarks=remarks
         )
+
+    def _failed_cells(self, solution_run: SolutionRun) -> list[str]:
+        """From a jail that knows nothing of the tests."""
+        files = solution_run.files
+        names = tuple(it for it in self._assignment.modules if is_notebook(files.get(f"{it}.py")))
+        if not names or all(it.outcome == "passed" for it in solution_run.findings.values()):
+            return []
+        entry = server_for(files, names, self._exam.conduct)
+        session = Session(names, files, lambda: Connection(open_jail(self._exam.spec), entry=entry))
+        try:
+            session.connected().quiet = True
+            for name in names:
+                session.request("import", name)
+            return [shorten(printable(it)) for it in session.request("failed_cells")[:10] if type(it) is str]
+        except JailError:
+            raise
+        except Exception:  # the tests have met the same, and say so
+            return []
+        finally:
+            session.close()
 
     def _answer(self, question: Question, solution_run: SolutionRun) -> Answer:
         finding = solution_run.findings.get(question.nodeid, Finding())
@@ -169,7 +232,7 @@ class Grader:
         for file, module in _MISSING.findall(finding.cause):
             name, given = file or f"{module}.py", self._assignment
             is_teachers = name in given.tests or name in given.reference
-            if is_teachers and name not in solution_run.files and module not in self._needed:
+            if is_teachers and name not in solution_run.files and f"{module}.py" not in self._needed:
                 rulings.append(f"it needs {name}, which it lacks and you have; --provide gives it to all")
             elif file.startswith("/") and os.path.exists(file):
                 rulings.append(f"it needs {file}, which a jail does not show")
@@ -178,7 +241,7 @@ class Grader:
 
 def _lay_out(assignment: Assignment) -> str:
     """Write the tests to a folder of our own, so that they cannot change while the class is graded."""
-    parent = os.path.realpath(tempfile.mkdtemp(prefix="tests-", dir=scratch_directory()))
+    parent = os.path.realpath(tempfile.mkdtemp(prefix="tests-", dir=shared_root()))
     files = {f"{assignment.folder}/{name}": content for name, content in assignment.tests.items()}
     os.mkdir(os.path.join(parent, assignment.folder))
     for name, content in {**files, "pytest.ini": b""}.items():  # which ends pytest's search for settings
@@ -202,23 +265,14 @@ def _explain_leak(shared: Shared) -> str:
     )
 
 
-def _guesses(handed_in: Files, files: Files, needed: list[str] | tuple[str, ...]) -> list[str]:
-    """Where the files were not handed in under the names that the tests import."""
-    guesses = []
-    for name in (f"{it}.py" for it in needed):
-        if name in files and name not in handed_in:
-            source = next(it for it, content in handed_in.items() if content is files[name])
-            guesses.append(f"{printable(source)} was taken as {name}.")
-    return guesses
-
-
 def _obstacle(files: Files, name: str) -> str:
-    """Why the module cannot be imported, where Python's own message would not say."""
-    if not has_module(files, name):
+    """Why the file cannot be used, where Python's or a compiler's own message would not say."""
+    if not is_there(files, name):
         listed = ", ".join(sorted(files)[:10]) + (", ..." if len(files) > 10 else "")
-        packed = any(it.lower().endswith((".zip", ".tar", ".gz", ".tgz", ".rar", ".7z")) for it in files)
-        hint = " Only a zip is unpacked, and no archive inside it." * packed
-        return f"{name}.py is missing. The submission has {printable(listed) or 'no files'}.{hint}"
-    if files.get(f"{name}.py", b"").startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return f"{name}.py is saved as UTF-16, which Python cannot read. Save it as UTF-8."
+        packed = any(it.lower().endswith((".gz", ".xz", ".bz2", ".rar", ".7z")) for it in files)
+        hint = " Only zip, tar and tar.gz archives are unpacked." * packed
+        return f"{name} is missing. The submission has {printable(listed) or 'no files'}.{hint}"
+    if files.get(name, b"").startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        reader = "Python" if name.endswith(".py") else "a compiler"
+        return f"{name} is saved as UTF-16, which {reader} cannot read. Save it as UTF-8."
     return ""

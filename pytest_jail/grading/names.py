@@ -12,12 +12,20 @@ _OUR_FILES = frozenset({"scores.csv", "results.jsonl", "index.html", "audit.txt"
 
 
 def name_submissions(
-    paths: Iterable[str], earlier: Mapping[str, str], modules: Collection[str]
+    paths: Iterable[str],
+    earlier: Mapping[str, str],
+    modules: Collection[str],
+    labels: Mapping[str, str] = frozendict(),
 ) -> dict[str, str]:
     """Each path by its folder's name or its file's stem. Where those clash, by the part that differs.
 
     ``earlier`` has the names in the output folder with their paths, which are empty if they are not known.
+    ``labels`` has the names that a learning platform's download gives.
     """
+
+    def stem_of(path: str) -> str:
+        return _safe(labels[path]) if path in labels else _stem(path)
+
     new = set(paths)
     named = {name: path for name, path in earlier.items() if path in new}
     by_tail = {_tail(path): path for path in sorted(new.difference(named.values()))}
@@ -26,10 +34,10 @@ def name_submissions(
             named[name] = by_tail.pop(_tail(old))
     alike: dict[str, list[str]] = defaultdict(list)
     for path in sorted(new.difference(named.values())):
-        alike[_stem(path).casefold()].append(path)
+        alike[stem_of(path).casefold()].append(path)
     others: dict[str, list[str]] = defaultdict(list)
     for path in filter(None, earlier.values()):
-        others[_stem(path).casefold()].append(path)
+        others[stem_of(path).casefold()].append(path)
     taken = {name.casefold(): name for name in earlier}
     used = {*_OUR_FILES, *map(str.casefold, named)}
     for stem, group in alike.items():
@@ -38,7 +46,7 @@ def name_submissions(
         is_shared = len(group) > 1 or rivals or (stem in modules and f"{stem} (2)" in taken)
         distinct = _distinct_parts([*group, *rivals]) if is_shared else {}
         for path in group:
-            wanted = name = distinct.get(path) or _stem(path)
+            wanted = name = distinct.get(path) or stem_of(path)
             count = 1
             while name.casefold() in used or not _may_take(earlier.get(taken.get(name.casefold(), ""))):
                 count += 1
@@ -59,7 +67,7 @@ def _may_take(earlier_path: str | None) -> bool:
 def _stem(path: str) -> str:
     leaf = os.path.basename(path)
     is_file = os.path.isfile(path) or (not os.path.exists(path) and leaf.lower().endswith((".py", ".zip")))
-    return _safe(os.path.splitext(leaf)[0] if is_file else leaf)
+    return _safe(os.path.splitext(leaf)[0].removesuffix(".tar") if is_file else leaf)
 
 
 def _safe(text: str) -> str:

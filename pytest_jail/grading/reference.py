@@ -58,7 +58,7 @@ def questions_passed(reference: SolutionRun, remarks: list[str]) -> list[Questio
                 remarks.append(
                     f"the reference earns only {finding.credit:g} of {question.points:g} on {nodeid}"
                 )
-    if questions and not reference.imported and not assignment.same_process:
+    if questions and not (reference.imported or reference.witness.users or assignment.same_process):
         raise SettingError(
             f"the tests import none of the reference's modules ({', '.join(assignment.modules)})"
         )
@@ -96,8 +96,8 @@ def _with_hint(reference: SolutionRun, text: str) -> str:
     for name in assignment.tests:
         if f"No module named {name.removesuffix('.py')!r}" in text:
             return f"{text}\nA jail sees nothing of the tests' folder. To give it {name}, use --provide."
-    if "FileNotFoundError" in text and not assignment.share_tmp:
-        return f"{text}\nTo give it a data file, use --provide. For the tests' temporary files, --share-tmp."
+    if "FileNotFoundError" in text:
+        return f"{text}\nTo give it a data file, use --provide."
     return text
 
 

@@ -42,11 +42,10 @@ class _Desk:
         self._busy = True
         try:
             self._channel.send(index)
-            if (delivery := self._inbox.get()) is None:
+            if (files := self._inbox.get()) is None:
                 raise KeyboardInterrupt
-            files, script = delivery
             grader = self._grader = self._grader or self._prepare()
-            sheet = grader.unreadable(files) if isinstance(files, str) else grader.grade(files, script=script)
+            sheet = grader.unreadable(files) if isinstance(files, str) else grader.grade(files)
             return {"sheet": sheet.to_json(), "remarks": grader.remarks}
         except SettingError as error:
             return {"refused": str(error)}

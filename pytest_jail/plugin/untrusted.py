@@ -1,6 +1,7 @@
 """``--jail-untrusted``: the named modules load in a jail, and the tests stay outside."""
 
 import os
+import re
 from fnmatch import fnmatch
 from typing import Any
 
@@ -10,10 +11,11 @@ from pytest_jail.errors import SettingError
 from pytest_jail.grading.running.fresh_jails import FreshJails
 from pytest_jail.plugin.config import options, selection
 from pytest_jail.plugin.report import record
+from pytest_jail.remote.arranging import arrange, is_source, is_there
 from pytest_jail.remote.connection import Connection
 from pytest_jail.remote.errors import traceback_in_jail
 from pytest_jail.remote.loading import check_name, untrusted_spec
-from pytest_jail.remote.submission_files import Files, Unreadable, arrange, has_module, is_script, read_files
+from pytest_jail.remote.submission_files import Files, Unreadable, read_files
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import Settings
 from pytest_jail.verdicts import Outcome
@@ -21,10 +23,6 @@ from pytest_jail.verdicts import Outcome
 _REFUSED_HINT = (
     "Without namespaces the module can write only to its working directory, its home and the folder that "
     "tempfile names. Use mounts for any other."
-)
-_FILES_HINT = (
-    "The module sees only its own files. Use --jail-share-tmp for the test's temporary files, "
-    "or mounts for data."
 )
 
 
@@ -37,13 +35,14 @@ class UntrustedModules(FreshJails):
         submission = options.flag_path(config, "submission") or str(config.invocation_params.dir)
         self._private = [str(config.rootpath), submission, *_test_paths(config)]
         files = _read(config, submission, self._names)
-        self._share_tmp = bool(options.flag_value(config, "share_tmp"))
-        super().__init__(
-            self._names, files, self._spec(options.run_settings(config)), share_tmp=self._share_tmp
-        )
+        here = os.path.realpath(config.invocation_params.dir)
+        spec = self._spec(options.run_settings(config))
+        # Only what the flag names, since the submission must not choose which commands run in its jail.
+        own = [it for it in files if is_source(it) and re.split(r"[./]", it)[0] in (*self._names, "Makefile")]
+        super().__init__(self._names, files, spec, directory=here, programs=own)
         config.add_cleanup(self.close)
         tests = [os.path.dirname(it) if os.path.isfile(it) else it for it in _test_paths(config)]
-        homes = [str(config.rootpath), str(config.invocation_params.dir), *tests]
+        homes = [str(config.rootpath), here, self.work, *tests]
         self.remote.guard.homes = tuple(map(os.path.realpath, homes))
         self.remote.source.originals = _originals(submission, files)
 
@@ -75,10 +74,7 @@ class UntrustedModules(FreshJails):
 
     def pytest_exception_interact(self, call: pytest.CallInfo[None], report: Any) -> None:
         error = call.excinfo.value if call.excinfo else None
-        is_missing = isinstance(error, FileNotFoundError) and traceback_in_jail(error)
-        if is_missing and not self._share_tmp and hasattr(report.longrepr, "addsection"):
-            report.longrepr.addsection("jail", _FILES_HINT)
-        elif isinstance(error, PermissionError) and traceback_in_jail(error):
+        if isinstance(error, PermissionError) and traceback_in_jail(error):
             connection = self.remote.connection
             if connection and connection.jail.folder and hasattr(report.longrepr, "addsection"):
                 report.longrepr.addsection("jail", _REFUSED_HINT)
@@ -110,7 +106,7 @@ def _test_paths(config: pytest.Config) -> list[str]:
 def _originals(submission: str, files: Files) -> dict[str, str]:
     """Where the module's Python files lie, if in a folder. The tests could come upon them there."""
     top = os.path.realpath(submission)
-    paths = {name: f"{top}/{name}" for name in files if name.endswith(".py")}
+    paths = {name: f"{top}/{name}" for name in files if is_source(name)}
     return {name: it for name, it in paths.items() if os.path.isfile(it) and os.path.realpath(it) == it}
 
 
@@ -124,15 +120,21 @@ def _read(config: pytest.Config, submission: str, names: list[str]) -> Files:
 
     def skip(path: str) -> bool:
         folder, leaf = os.path.split(path)
-        if folder == top and leaf.removesuffix(".py") in names:
+        if folder == top and (
+            os.path.splitext(leaf)[0] in names
+            and (leaf in names or is_source(leaf) or leaf.endswith(".ipynb"))
+        ):
             return False
         return (mixed and folder == top) or any(fnmatch(leaf, pattern) for pattern in patterns)
 
     try:
-        files = arrange(read_files(top, skip), names, script=is_script(top))
+        found = read_files(top, skip)
+        others = {os.path.splitext(it)[0]: it for it in found if is_source(it)}
+        wanted = [f"{it}.py" if is_there(found, f"{it}.py") else others.get(it, f"{it}.py") for it in names]
+        files = arrange(found, wanted).files
     except (Unreadable, OSError) as error:
         raise pytest.UsageError(f"--jail-submission: cannot use {submission}: {error}") from None
-    if missing := [name for name in names if not has_module(files, name)]:
+    if missing := [name for name, it in zip(names, wanted, strict=True) if not is_there(files, it)]:
         hint = "" if options.flag_value(config, "submission") else "; name its folder with --jail-submission"
         raise pytest.UsageError(
             f"--jail-untrusted: there is no {missing[0]}.py or {missing[0]}/ in {submission}{hint}"

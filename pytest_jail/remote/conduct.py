@@ -14,7 +14,7 @@ __tracebackhide__ = True
 #: These give Python's own machinery an answer, which differs with a class's design.
 _UNCHECKED = frozenset(
     "import public dir vars names signature code exit cancel compiled take original docstrings example "  # noqa: SIM905
-    "example_scope".split()
+    "example_scope popen process".split()
 )
 #: In place of a depth: the object came in a changed container, or with an exception.
 INDIRECT = -1
@@ -51,6 +51,8 @@ class Conduct:
         #: The reference's docstrings for each search of doctest's, and the texts that the tests ran.
         self.docstrings: dict[object, list[Any]] = {}
         self.trusted: set[str] = set()
+        #: The large libraries that it imports.
+        self.libraries: list[str] = []
         self._acts: set[object] = set()
         #: For each place, how deep in its results the reference had objects.
         self._depths: dict[object, set[int]] = {}
@@ -72,6 +74,12 @@ class Conduct:
         if self.learning:
             self._acts.add(key)
         return key in self._acts
+
+    def permits_anywhere(self, act: str) -> bool:
+        """Whether the reference did this in the same test, or in what any test may trigger."""
+        if self.learning:
+            self._acts.add((self.test, act))
+        return not self._acts.isdisjoint([(self.test, act), ("", act)])
 
     def find_strays(self, request: Sequence[Any], answer: str, arrivals: list[Arrival]) -> Strays | None:
         """Compare the objects in one message with the reference's, or learn from them."""

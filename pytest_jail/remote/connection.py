@@ -18,6 +18,7 @@ from functools import cache
 from io import FileIO
 from typing import NoReturn
 
+from pytest_jail.deadline import monotonic
 from pytest_jail.errors import JailError
 from pytest_jail.remote.codec.wire import MAX_BYTES
 from pytest_jail.remote.errors import Misbehaved
@@ -28,7 +29,7 @@ from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.sandbox.watch import Watch
 from pytest_jail.sandbox.witness import Selector, Witness
 from pytest_jail.text import printable
-from pytest_jail.verdicts import Outcome
+from pytest_jail.verdicts import Outcome, Usage
 
 __tracebackhide__ = True
 SERVER = "pytest_jail.remote.serving.server:prepare"
@@ -41,7 +42,7 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 @cache
 def _zygote(entry: str, owner: int) -> Zygote:
-    return Zygote(entry)
+    return Zygote(entry, _ONE_THREAD)
 
 
 def _queued_seconds(path: str) -> float:
@@ -72,6 +73,8 @@ class Connection:
         self._received = 0
         self._watch: Watch | None = None
         self._ended: Outcome | None = None
+        #: A path out here, and what stands for it in the jail.
+        self._alias: tuple[bytes, bytes] | None = None
         with ExitStack() as ours, ExitStack() as theirs:
             if owns_jail:
                 ours.enter_context(jail)
@@ -99,13 +102,23 @@ class Connection:
             self._channel, self._fd = Channel(self._socket, MAX_BYTES), [self._socket.fileno()]
             self._resources = ours.pop_all()
 
+    def share(self, folder: str) -> None:
+        """Without namespaces the jail cannot have that path. So it gets one of the same length, which can be
+        exchanged in a message, a file or an output without a look at its structure.
+        """
+        if self.jail.folder:
+            outer = os.fsencode(folder)
+            self._alias = outer, os.fsencode(f"{self.jail.folder}/tmp/").ljust(len(outer), b"_")
+            if len(self._alias[1]) != len(outer):
+                raise JailError(f"cannot share files with a jail in {self.jail.folder}: its path is too long")
+
     def _sink(self, name: str) -> Callable[[bytes], None]:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
         def write(data: bytes) -> None:
             stream, self._has_printed = getattr(sys, name), True
             if not self.quiet and stream is not None:
-                text = decoder.decode(data)
+                text = decoder.decode(data.replace(*self._alias[::-1]) if self._alias else data)
                 # What a test captures must be exact; what may reach a terminal must be harmless.
                 stream.write(printable(text) if stream is getattr(sys, f"__{name}__") else text)
 
@@ -140,6 +153,16 @@ class Connection:
         if self._watch is not None and not self._is_resting:
             self._watch.deadline.hold()
             self._is_resting = True
+
+    def count_output(self, size: int) -> None:
+        if self._watching().count(size) < size:
+            self._die()
+        self.rest()
+
+    def usage(self) -> Usage:
+        """The jail's peak and CPU time so far, and the clock."""
+        counters = self.jail.counters()
+        return Usage(counters.peak_memory_bytes, counters.cpu_seconds, monotonic())
 
     def take_charge(self) -> float:
         """The seconds that have counted against ``timeout`` since this was last asked."""
@@ -198,6 +221,8 @@ class Connection:
 
     def send(self, body: bytes) -> None:
         self._watching()
+        if self._alias:
+            body = body.replace(*self._alias)
         try:
             self._channel.send(body, lambda: self._wait([], self._fd))
         except ConnectionError:
@@ -221,7 +246,7 @@ class Connection:
         watch.drain()
         if watch.fired:
             self._die()
-        return message
+        return message.replace(*self._alias[::-1]) if self._alias else message
 
     def close(self) -> None:
         self._resources.close()

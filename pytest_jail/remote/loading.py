@@ -9,10 +9,11 @@ from functools import lru_cache
 from typing import IO, Any
 
 from pytest_jail.errors import SettingError
+from pytest_jail.remote.arranging import arrange
 from pytest_jail.remote.connection import Connection
 from pytest_jail.remote.lent.standard_input import Input
 from pytest_jail.remote.session import FOLDER, Session
-from pytest_jail.remote.submission_files import Unreadable, arrange, has_module, is_script, read_files
+from pytest_jail.remote.submission_files import Unreadable, has_module, read_files
 from pytest_jail.sandbox.mounts.view import private_paths
 from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.sandbox.runtime import for_untrusted_code
@@ -81,7 +82,7 @@ def load(
         if not os.path.exists(path):
             raise SettingError(f"path={os.fspath(path)!r} does not exist")
         try:
-            files = arrange(read_files(os.fspath(path)), [name], script=is_script(os.fspath(path)))
+            files = arrange(read_files(os.fspath(path)), [f"{name}.py"]).files
         except Unreadable as error:
             raise SettingError(f"path={os.fspath(path)!r}: {error}") from None
         if not has_module(files, name):

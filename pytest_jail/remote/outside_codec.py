@@ -1,6 +1,5 @@
 """The codec outside the jail. It builds plain values and proxies, and looks up and runs nothing else."""
 
-import io
 import os
 import re
 import sys
@@ -18,7 +17,7 @@ from pytest_jail.remote.codec.decoder import Codec
 from pytest_jail.remote.codec.plain import CODES, KINDS, base_code
 from pytest_jail.remote.conduct import INDIRECT, Arrival
 from pytest_jail.remote.errors import CannotCross, TracebackInJail
-from pytest_jail.remote.lent import instances, mocks
+from pytest_jail.remote.lent import instances, mocks, open_files
 from pytest_jail.remote.lent.standard_input import Input
 from pytest_jail.remote.peer import Peer
 from pytest_jail.remote.proxies.mirrors import Description, is_standard, make_mirror, standard_exception
@@ -199,12 +198,14 @@ class OutsideCodec(Codec):
         if type(value) in (BuiltinFunctionType, type) and module in _PURE_MODULES:  # noqa: SIM102
             if getattr(sys.modules[module], name or "", None) is value:
                 return [wire.IMPORTED, module, name]
+        if open_files.is_file(value):
+            return self._lend(value, "file", depth, open_files.is_text(value))
         if callable(value):
             doc = value.__doc__ if isinstance(value.__doc__, str) else None
             is_function = isinstance(name, str) and not isinstance(value, type)
             title = name if isinstance(name, str) else type(value).__name__
             return self._lend(value, "call", depth, title, doc if is_function else None, is_function)
-        if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+        if isinstance(value, Iterator) and value is not sys.__stdin__:
             return self._lend(value, "iterator", depth)
         if members := instances.members_of(cls):
             # A class is described once in a message, and after that stands for itself as a number.
@@ -216,7 +217,7 @@ class OutsideCodec(Codec):
             return node
         raise CannotCross(
             f"a {type(value).__name__} object cannot cross into the jail: only plain values, callables, "
-            "iterators, exceptions, and objects of the module's or the tests' own classes can"
+            "iterators, open files, exceptions, and objects of the module's or the tests' own classes can"
         )
 
     def _note_owner(self, value: object) -> None:

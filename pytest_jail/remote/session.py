@@ -19,6 +19,7 @@ from pytest_jail.remote.codec.plain import CODES
 from pytest_jail.remote.conduct import Conduct
 from pytest_jail.remote.connection import Connection
 from pytest_jail.remote.errors import CannotCross, Exited, Misbehaved, Reasons
+from pytest_jail.remote.files.outside import SharedFiles
 from pytest_jail.remote.in_step import confinement, patches
 from pytest_jail.remote.in_step.measures import Measures
 from pytest_jail.remote.in_step.surroundings import Surroundings
@@ -43,12 +44,15 @@ _MOST_COMPILED = 16 << 20
 #: A test may lower the recursion limit to see that the module does not recurse. Our own code needs this much.
 _OWN_FRAMES = 400
 _ANSWERS = ("return", "raise", "refuse")
+_PROGRAMS = ("popen", "process", "run_script")
 #: The requests that run the module's own code.
 _SYNCHRONIZED = frozenset(
-    {"call", "special", "getattr", "setattr", "import", "take", "example", "await", "exit"}
+    {"call", "special", "getattr", "setattr", "import", "take", "example", "await", "exit", *_PROGRAMS}
 )
 #: These hand the module a value whatever their arguments are.
-_DISCLOSING = frozenset({"setattr", "set_random", "take_files", "patch", "variables", "descriptor", "freeze"})
+_DISCLOSING = frozenset(
+    {"setattr", "set_random", "take_files", "patch", "variables", "descriptor", "freeze", *_PROGRAMS}
+)
 _get_limit, _set_limit = sys.getrecursionlimit, sys.setrecursionlimit
 
 
@@ -69,6 +73,7 @@ class Session:
         for_tests: bool = False,
         conduct: Conduct | None = None,
         folder: str = FOLDER,
+        shared_files: SharedFiles | None = None,
     ) -> None:
         """``for_tests``: a run of tests owns it, which replays what is committed and catches SystemExit."""
         self.names = names
@@ -85,13 +90,18 @@ class Session:
         self.exit_class: type[BaseException] = SystemExit if for_tests else Exited
         #: A test or its fixtures are running, and whether anybody would catch a SystemExit.
         self.in_test, self.may_exit = False, not for_tests
+        self.is_in_wide_fixture = False
+        #: A test file has imported a name that a notebook lacks.
+        self.has_undefined = False
         self.observer: Observer | None = None
         self.recursion_limit = 0
         self.undo = ExitStack()
         self._connect = connect
         seed = int.from_bytes(os.urandom(7), "little")
         listed = [part for entry in files.items() for part in entry]
-        start = ["start", None, folder, seed, bool(conduct and conduct.learning)]
+        self.shared_files = shared_files
+        work = shared_files.work.path if shared_files else None
+        start = ["start", None, folder, work, seed, bool(conduct and conduct.learning)]
         self._start = wire.pack([*start, [~CODES[tuple], None, [*names]], *listed])
         #: Bytes that mean nothing out here. See ``keep_compiled``.
         self._compiled: list[bytes] = []
@@ -110,6 +120,7 @@ class Session:
         self.surroundings = Surroundings(self, files)
         self._measures = Measures(self)
         self._synchronizers: list[Synchronizer] = [self.surroundings, self._measures]
+        self._synchronizers += [shared_files] if shared_files else []
         self._committed = self._state()
 
     def add_synchronizer(self, synchronizer: Synchronizer) -> None:
@@ -193,6 +204,14 @@ class Session:
         with patches.lifted():
             return self.connection.judge()
 
+    def count_output(self, size: int) -> None:
+        """Count what a program has written to a pipe of the test's against the jail's limit."""
+        try:
+            with patches.lifted() if size else nullcontext():
+                self.connected().count_output(size)
+        except (Killed, JailError) as error:
+            self.fail(error)
+
     def call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             return self.request("call", target, tuple(kwargs.items()) if kwargs else None, *args)
@@ -234,11 +253,12 @@ class Session:
         synchronizers = self._synchronizers if verb in _SYNCHRONIZED else ()
         for synchronizer in synchronizers:
             synchronizer.before(self, values)
+        result = None
         try:
             result = self.exchange(verb, *values)
         finally:
             for synchronizer in () if self.failure else synchronizers:
-                synchronizer.after(self)
+                synchronizer.after(self, result)
         if verb == "import":
             self._imported[values[0]] = None
             self._imported_here |= {values[0]}
@@ -360,6 +380,8 @@ class Session:
             with patches.lifted():
                 connection = self.connection = self._connect()
                 connection.select = self.source.own_frames
+                if self.shared_files:
+                    connection.share(os.path.dirname(self.shared_files.root))
                 connection.send(self._start)
                 connection.send(wire.pack(["compiled", None, *self._compiled]))
                 if self._log:

@@ -4,10 +4,17 @@ The files are copied into each jail, so the jail needs no view of where they lie
 are never followed: one could lead to the tests or the reference solution.
 """
 
+import io
 import os
+import re
 import stat
 import unicodedata
 from collections.abc import Callable, Collection, Iterator
+from contextlib import nullcontext
+from typing import IO
+lazy import gzip
+lazy import tarfile
+lazy import zipfile
 
 MAX_BYTES = 32 << 20
 MAX_FILES = 5000
@@ -15,14 +22,14 @@ _JUNK = frozenset({"__MACOSX", "__pycache__", "node_modules", "site-packages", "
 
 Files = dict[str, bytes]
 #: A file's relative path, its size, and a function that reads at most so many bytes of it.
-_Entry = tuple[str, int, Callable[[int], bytes]]
+Entry = tuple[str, int, Callable[[int], bytes]]
 
 
 class Unreadable(ValueError):
     """The submission, as it was handed in, cannot be used. The message says why."""
 
 
-def _is_junk(name: str) -> bool:
+def is_junk(name: str) -> bool:
     return name.startswith(".") or name in _JUNK
 
 
@@ -34,14 +41,14 @@ def _reader(path: str) -> Callable[[int], bytes]:
     return read
 
 
-def _folder_entries(root: str, skip: Callable[[str], bool], follow_links: bool) -> Iterator[_Entry]:
+def _folder_entries(root: str, skip: Callable[[str], bool], follow_links: bool) -> Iterator[Entry]:
     pending = [""]
     while pending:
         prefix = pending.pop()
         with os.scandir(os.path.join(root, prefix)) as listing:
             entries = sorted(listing, key=lambda entry: entry.name)
         for entry in entries:
-            if _is_junk(entry.name) or skip(entry.path):
+            if is_junk(entry.name) or skip(entry.path):
                 continue
             status = entry.stat(follow_symlinks=follow_links and os.path.exists(entry.path))
             if stat.S_ISREG(status.st_mode):
@@ -50,10 +57,11 @@ def _folder_entries(root: str, skip: Callable[[str], bool], follow_links: bool) 
                 pending.append(f"{prefix}{entry.name}/")
 
 
-def _zip_entries(path: str) -> Iterator[_Entry]:
-    import zipfile
-
-    with zipfile.ZipFile(path) as archive:
+def zip_entries(source: str | IO[bytes] | zipfile.ZipFile) -> Iterator[Entry]:
+    """An archive that is given open stays open, so that its entries can be read later."""
+    is_open = isinstance(source, zipfile.ZipFile)
+    with nullcontext(source) if is_open else zipfile.ZipFile(source) as archive:  # type: ignore[arg-type]
+        assert isinstance(archive, zipfile.ZipFile)
         environments = tuple(
             name.removesuffix("pyvenv.cfg") for name in archive.namelist() if name.endswith("/pyvenv.cfg")
         )
@@ -65,7 +73,7 @@ def _zip_entries(path: str) -> Iterator[_Entry]:
                 except UnicodeError:
                     name = member.filename
             parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
-            if name.endswith(("/", "\\")) or not parts or any(map(_is_junk, parts)):
+            if name.endswith(("/", "\\")) or not parts or any(map(is_junk, parts)):
                 continue
             if stat.S_ISLNK(member.external_attr >> 16) or member.filename.startswith(environments):
                 continue
@@ -84,7 +92,20 @@ def _zip_entries(path: str) -> Iterator[_Entry]:
             yield "/".join(parts), member.file_size, read
 
 
-def _gather(entries: Iterator[_Entry], limit: int) -> Files:
+def _tar_entries(data: io.BytesIO) -> Iterator[Entry]:
+    """It is unpacked in one go, so that what is left out counts against a bound too."""
+    if data.getvalue().startswith(b"\x1f\x8b"):
+        data = io.BytesIO(gzip.GzipFile(fileobj=data).read(4 * MAX_BYTES + 1))
+        if len(data.getbuffer()) > 4 * MAX_BYTES:
+            raise Unreadable(f"an archive in it comes to more than {4 * MAX_BYTES >> 20} MiB")
+    with tarfile.open(fileobj=data, mode="r:") as archive:
+        for member in archive:
+            parts = [it for it in member.name.split("/") if it not in ("", ".")]
+            if member.isreg() and parts and not any(map(is_junk, parts)):
+                yield "/".join(parts), member.size, archive.extractfile(member).read  # type: ignore[union-attr]
+
+
+def _gather(entries: Iterator[Entry], limit: int) -> Files:
     files: Files = {}
     room = limit
     for name, size, read in entries:
@@ -119,44 +140,46 @@ def read_files(
     if not (unzip and path.lower().endswith(".zip")):
         return _gather(iter([(os.path.basename(path), os.path.getsize(path), _reader(path))]), limit)
     os.close(os.open(path, os.O_RDONLY))
+    return unpack(zip_entries(path), "the zip archive", limit)
+
+
+def unpack(entries: Iterator[Entry], what: str, limit: int = MAX_BYTES) -> Files:
     try:
-        return _gather(_zip_entries(path), limit)
+        return _gather(entries, limit)
     except Unreadable:
         raise
     except Exception as error:  # zipfile and zlib raise a dozen kinds on damaged input
-        raise Unreadable(f"the zip archive is damaged ({error})") from None
+        raise Unreadable(f"{what} is damaged ({error})") from None
+
+
+def is_test_file(path: str) -> bool:
+    return re.fullmatch(r"test_.*\.py|.*_test\.py|conftest\.py", path.rpartition("/")[2]) is not None
 
 
 def has_module(files: Collection[str], name: str) -> bool:
     return f"{name}.py" in files or any(it.startswith(f"{name}/") and it.endswith(".py") for it in files)
 
 
-def is_script(path: str) -> bool:
-    return path.lower().endswith(".py") and os.path.isfile(path)
+def is_archive(name: str) -> bool:
+    return name.lower().endswith((".zip", ".tar", ".tar.gz", ".tgz"))
 
 
-def arrange(files: Files, names: Collection[str], *, script: bool) -> Files:
-    """Make the folder that holds the modules the top. A script, whatever it is called, is the one module."""
-    if script and len(names) == 1:
-        return {f"{name}.py": content for name in names for content in files.values()}
-    found: dict[str, set[str]] = {}
-    for path in files:
-        *folders, leaf = path.split("/")
-        if leaf.endswith(".py"):
-            if leaf[:-3] in names:
-                found.setdefault("".join(f"{it}/" for it in folders), set()).add(leaf[:-3])
-            for depth, folder in enumerate(folders):
-                # solution/solution.py is a module in an enclosing folder, unless that is a package.
-                here = "".join(f"{it}/" for it in folders[: depth + 1])
-                if folder in names and (f"{here}__init__.py" in files or f"{here}{folder}.py" not in files):
-                    found.setdefault(here[: -len(folder) - 1], set()).add(folder)
-    if not found:
-        return files
-    ranks = {folder: (-len(modules), folder.count("/")) for folder, modules in found.items()}
-    best = min(ranks.values())
-    top, *rivals = sorted(folder for folder, rank in ranks.items() if rank == best)
-    if rivals:
-        raise Unreadable(
-            f"both {top} and {rivals[0]} hold {min(found[top])}, so it is unclear which is meant"
-        )
-    return {path[len(top) :]: content for path, content in files.items() if path.startswith(top)}
+def checked(files: Files) -> Files:
+    """Raises Unreadable if they are too many, too large, or cannot all be written."""
+    return _gather(_entries_of(files), MAX_BYTES)
+
+
+def _entries_of(files: Files) -> Iterator[Entry]:
+    return ((name, len(it), lambda limit, it=it: it) for name, it in files.items())
+
+
+def unpack_inner(files: Files) -> Files:
+    """With each archive's files in its place. Those of one among several go into a folder of its name."""
+    archives = [it for it in files if is_archive(it)]
+    result = {name: it for name, it in files.items() if name not in archives}
+    for name in archives:
+        prefix = f"{name}/" if len(archives) > 1 else name[: name.rfind("/") + 1]
+        room, data = MAX_BYTES - sum(map(len, result.values())), io.BytesIO(files[name])
+        entries = zip_entries(data) if name.lower().endswith(".zip") else _tar_entries(data)
+        result = checked({prefix + path: it for path, it in unpack(entries, name, room).items()} | result)
+    return result

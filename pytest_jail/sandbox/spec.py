@@ -46,8 +46,6 @@ class Spec(NamedTuple):
     holds_pytest: bool = False
     #: At its memory limit it is held still, and not killed at once, so that it can say where it was.
     holds_at_limit: bool = False
-    #: Files are copied to it at the paths that they have outside.
-    shares_temporary_files: bool = False
     #: A delegated cgroup to create jails under, in place of the caller's own.
     cgroup: str | None = None
     layout: Layout | None = None

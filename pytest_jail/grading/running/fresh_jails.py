@@ -1,26 +1,28 @@
 """The pytest hooks that give each test a fresh jail for the untrusted modules, and make its verdict stick."""
 
-import os
-import tempfile
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import pytest
 
 from pytest_jail import internals, judging
 from pytest_jail.errors import JailError, Killed, Throttled
+from pytest_jail.grading.running.submission import Submission
+from pytest_jail.internals.fixtures import move_base_temp
 from pytest_jail.remote.callers import UNPATCHED, names_used
 from pytest_jail.remote.conduct import Conduct
 from pytest_jail.remote.connection import Connection
 from pytest_jail.remote.errors import CannotCross, Misbehaved, traceback_in_jail
+from pytest_jail.remote.files.outside import SharedFiles
 from pytest_jail.remote.in_step.seeds import Seeds
-from pytest_jail.remote.in_step.temporary import TemporaryFiles
+from pytest_jail.remote.libraries import server_for
+from pytest_jail.remote.programs.outside import Programs
 from pytest_jail.remote.proxies.modules import Importer
 from pytest_jail.remote.proxies.objects import is_remote
+from pytest_jail.remote.proxies.undefined import refuse_undefined
 from pytest_jail.remote.session import Session
-from pytest_jail.sandbox.host.cleanup import remove_directory
-from pytest_jail.sandbox.runtime import open_jail, scratch_directory
+from pytest_jail.sandbox.runtime import describe_host, open_jail
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.text import printable
 from pytest_jail.verdicts import Outcome, Verdict
@@ -40,16 +42,21 @@ class FreshJails:
         spec: Spec,
         conduct: Conduct | None = None,
         *,
-        share_tmp: bool,
+        directory: str,
+        programs: Collection[str],
     ) -> None:
+        """The tests would run in ``directory``. A command that names one of ``programs`` runs in the jail."""
         internals.verify()
-        self._undo = ExitStack()
-        self._temporary = TemporaryFiles(self._move_tempfile()) if share_tmp else None
-        self.remote = Session(tuple(names), files, self.connect, for_tests=True, conduct=conduct)
+        self._files = SharedFiles(directory, is_graded=conduct is not None)
+        self.remote = Session(
+            tuple(names), files, self.connect, for_tests=True, conduct=conduct, shared_files=self._files
+        )
+        #: The tests' working directory.
+        self.work = self._files.work.path
+        self.programs = Programs(self.remote, programs)
         self._seeds = Seeds(self.remote)
         self.remote.add_synchronizer(self._seeds)
-        if self._temporary:
-            self.remote.add_synchronizer(self._temporary)
+        self._entry = server_for(files, self.remote.names, conduct)
         self.spec = spec
         self._importer = Importer(self.remote)
         self._importer.install()
@@ -64,20 +71,16 @@ class FreshJails:
         self._blamed = False
         self._has_verdict = False
 
-    def _move_tempfile(self) -> str:
-        """The machine's own temporary directory holds much that is not the tests'."""
-        folder = os.path.realpath(tempfile.mkdtemp(prefix="tmp-", dir=scratch_directory()))
-        self._undo.callback(remove_directory, folder)
-        self._undo.callback(setattr, tempfile, "tempdir", tempfile.tempdir)
-        tempfile.tempdir = folder
-        return folder
+    @pytest.fixture(scope="session")
+    def submission(self) -> Submission:
+        """The running test's jail. ``submission.run([...])`` runs a command in the submission's folder."""
+        return Submission(self.programs)
 
     def spec_for(self, item: pytest.Item) -> Spec:
         return self.spec
 
     def connect(self) -> Connection:
-        spec = self.spec._replace(shares_temporary_files=True) if self._temporary else self.spec
-        return Connection(open_jail(spec), allowance=ALLOWANCE)
+        return Connection(open_jail(self.spec), entry=self._entry, allowance=ALLOWANCE)
 
     def judged(self, node: Any, report: Any, outcome: Outcome) -> None:
         """Called with the report that carries a verdict: a test's, or a collector's for an import."""
@@ -89,14 +92,15 @@ class FreshJails:
         self._importer.remove()
         self.reset()
         self.remote.close()
-        self._undo.close()
+        self._files.close()
 
     @contextmanager
     def importing(self) -> Iterator[None]:
         """Around the first conftest files, where pytest would let a SystemExit end the run."""
         self.remote.may_exit = True
         try:
-            yield
+            with self._files.work.entered() if self.remote.conduct else nullcontext():
+                yield
         except SystemExit as error:
             if not traceback_in_jail(error):
                 raise
@@ -105,6 +109,7 @@ class FreshJails:
             self.remote.may_exit = False
 
     def _note_place(self) -> None:
+        self.remote.is_in_wide_fixture = bool(self.fixtures)
         if self.remote.conduct is not None:
             self.remote.conduct.test = self.item.nodeid if self.item and not self.fixtures else ""
 
@@ -124,7 +129,9 @@ class FreshJails:
                 self._outcome = outcome
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_sessionstart(self) -> None:
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        if session.config.option.basetemp and describe_host(self.spec).isolation != "namespaces":
+            move_base_temp(session.config, f"{self._files.root}/pytest")
         self._importer.stay_first()
         self.remote.commit()
 
@@ -136,7 +143,8 @@ class FreshJails:
     def pytest_make_collect_report(self, collector: pytest.Collector) -> _Wrapper[pytest.CollectReport]:
         self.remote.may_exit = True
         try:
-            report = yield
+            with self._files.work.entered():
+                report = yield
         except SystemExit as error:
             if not traceback_in_jail(error):
                 raise
@@ -171,8 +179,10 @@ class FreshJails:
         self._enter(fixturedef)
         try:
             value = yield
-            if self._temporary and isinstance(value, pytest.TempPathFactory):
-                self._temporary.roots.add(str(value.getbasetemp()))
+            if isinstance(value, pytest.TempPathFactory) and not value.getbasetemp().is_relative_to(
+                self._files.root
+            ):
+                self._files.roots.add(str(value.getbasetemp()))
             return value
         finally:
             self._leave()
@@ -203,7 +213,8 @@ class FreshJails:
         remote.refusals.clear()
         remote.in_test = remote.may_exit = True
         try:
-            yield
+            with self._files.work.entered():
+                yield
         except KeyboardInterrupt, pytest.exit.Exception:
             raise
         except BaseException as raised:
@@ -230,6 +241,7 @@ class FreshJails:
         self.item, self._blamed, self._has_verdict = item, False, False
         self._note_place()
         self.remote.rulings.clear()
+        self.remote.guard.forget_files()
         # Drop the previous test's seed, from which this test's jail could work out hidden inputs.
         self._seeds.pending.clear()
         if (spec := self.spec_for(item)) != self.spec:
@@ -240,6 +252,11 @@ class FreshJails:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self) -> _Wrapper[None]:
         return (yield from self._phase(judges_a_pass=True))
+
+    @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_call")
+    def pytest_check_what_the_test_names(self, item: Any) -> None:
+        if self.remote.has_undefined:
+            refuse_undefined(getattr(item, "function", None), getattr(item, "funcargs", {}))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_teardown(self) -> _Wrapper[None]:

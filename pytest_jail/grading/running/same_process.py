@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pytest_jail.errors import JailError, Killed, TimedOut
-from pytest_jail.grading.assignment import CONFIGURATION, is_test_file
+from pytest_jail.grading.assignment import CONFIGURATION
 from pytest_jail.grading.running.fresh_jails import ALLOWANCE
 from pytest_jail.grading.running.runner import Groups, RunnerError, files_of, shorten
 from pytest_jail.grading.running.solution_run import SolutionRun
@@ -12,7 +12,7 @@ from pytest_jail.grading.sheets import Finding
 from pytest_jail.remote.connection import Connection
 from pytest_jail.remote.errors import CannotCross, Misbehaved
 from pytest_jail.remote.session import Session
-from pytest_jail.remote.submission_files import Files
+from pytest_jail.remote.submission_files import Files, is_test_file
 from pytest_jail.sandbox.runtime import open_jail
 from pytest_jail.text import printable
 from pytest_jail.verdicts import Outcome, Verdict

@@ -49,4 +49,4 @@ def _test(
 
 def prepare() -> Callable[[], NoReturn]:
     runner.installed_plugins()
-    return server.prepare(_TestServer)
+    return server.prepare(server=_TestServer)

@@ -14,6 +14,7 @@ from pytest_jail.grading.running.own_time import OwnTime
 from pytest_jail.grading.running.runner import Groups, run_tests, shorten
 from pytest_jail.grading.running.witness import Witness
 from pytest_jail.grading.sheets import Finding, Question
+from pytest_jail.remote.arranging import is_source
 from pytest_jail.remote.conduct import Conduct
 from pytest_jail.remote.connection import Connection
 from pytest_jail.remote.in_step import patches
@@ -33,6 +34,8 @@ class Exam(NamedTuple):
     #: The folder with the copy of the tests.
     root: str
     spec: Spec
+    #: The reference's source files, and what its build makes.
+    programs: frozenset[str]
     conduct: Conduct
     chances: SameChances
     own_time: OwnTime
@@ -49,6 +52,8 @@ class SolutionRun:
         #: Why a test file could not be imported.
         self.unusable: dict[str, Finding] = {}
         self.imported: set[str] = set()
+        #: The files that the tests' commands have named.
+        self.started: set[str] = set()
         self.witness = Witness(exam.root, notes_uses=exam.conduct.learning)
         #: The seconds that count against the solution's total time, and those of repeated calls.
         self.spent = self.repeated = 0.0
@@ -58,15 +63,17 @@ class SolutionRun:
         """Run these tests, or all. Raises JailError or RunnerError for a failure of ours."""
         exam, jails = self.exam, _TimedJails(self)
         homes = exam.root, os.path.dirname(exam.root)
-        jails.remote.observer, jails.remote.guard.homes, self.witness.jails = self.witness, homes, jails
+        jails.remote.observer, self.witness.jails = self.witness, jails
+        jails.remote.guard.homes = (*homes, jails.work)
         plugins = [jails, self.witness, exam.chances]
         try:
-            with jails.remote.source.linked_into(*homes):
+            with jails.remote.source.linked_into(filter(is_source, exam.programs), *homes):
                 run_tests(
                     exam.root, exam.assignment.target, groups, self._hear, plugins, exam.assignment.left_out
                 )
         finally:
             self.imported |= jails.remote.imported
+            self.started |= jails.programs.commands.named
             jails.close()
             patches.undo()
         if jails.broken:
@@ -100,7 +107,12 @@ class _TimedJails(FreshJails):
         exam = self._exam = solution_run.exam
         given = exam.assignment
         super().__init__(
-            given.modules, solution_run.files, exam.spec, exam.conduct, share_tmp=given.share_tmp
+            given.modules,
+            solution_run.files,
+            exam.spec,
+            exam.conduct,
+            directory=exam.root,
+            programs=exam.programs,
         )
         self._solution_run = solution_run
         self.broken: JailError | None = None

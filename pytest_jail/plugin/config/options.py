@@ -30,7 +30,6 @@ _OTHER_FLAGS = {
         "`import NAME` loads that module in a jail; the tests stay outside",
     ),
     "--jail-submission": ("PATH", "store", "where the untrusted modules are"),
-    "--jail-share-tmp": (None, "store_true", "copy the temporary files that a test names to those modules"),
     "--jail-off": (None, "store_true", "run every test outside any jail, whatever marks and other flags say"),
     "--jail-report": ("FILE", "store", "write every jailed test's verdict, usage and changes as JSON"),
     "--jail-usage": ("N", "store", "show the N hungriest tests by memory and by CPU (0 for all)"),

@@ -10,7 +10,7 @@ from pytest_jail.remote.codec.plain import (
     KINDS,
     SCALARS,
     innermost_first,
-    numpy_code,
+    library_code,
 )
 from pytest_jail.remote.codec.shared import Link, Shared, find_changed
 from pytest_jail.remote.codec.wire import (
@@ -126,7 +126,7 @@ class Encoder:
         if code is None:
             if id(value) in WELL_KNOWN_NAMES:
                 return [NAMED, WELL_KNOWN_NAMES[id(value)]]
-            code = numpy_code(type(value))
+            code = library_code(type(value))
             if code is None:
                 return self.encode_object(value, depth)
         return self.encode_plain(value, code, depth)

@@ -17,6 +17,7 @@ from fractions import Fraction
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
+from pytest_jail.remote.codec import frames
 from pytest_jail.remote.errors import CannotCross
 
 #: What MessagePack carries as it is.
@@ -41,6 +42,8 @@ class Kind(NamedTuple):
     keyed: bool = False
     #: Its last part is a copy of its memory.
     binary: bool = False
+    #: Whether two lists of its parts say the same, if they are made anew each time.
+    same: Callable[[Parts, Parts], bool] | None = None
 
 
 def _typed(parts: Parts, *expected: type | types.UnionType) -> Parts:
@@ -120,7 +123,7 @@ def _moment(base: Any, *names: str) -> Kind:
 
     def build(cls: Any, parts: Parts) -> Any:
         *given, fold, zone = _typed(parts, *[int] * (len(names) + 1), dt.timezone | str | None)
-        if isinstance(zone, str) and re.fullmatch(r"[\w+-]{1,40}(/[\w+-]{1,40}){0,3}", zone):
+        if isinstance(zone, str) and frames.ZONE.fullmatch(zone):
             from zoneinfo import ZoneInfo
 
             zone = ZoneInfo(zone)
@@ -135,6 +138,22 @@ class NumpyArray:
 
 class NumpyScalar:
     """Stands for ``numpy.float64`` and its like."""
+
+
+class NumpyDtype:
+    """Stands for ``numpy.dtype``."""
+
+
+class PandasFrame:
+    """Stands for ``pandas.DataFrame``."""
+
+
+class PandasSeries:
+    """Stands for ``pandas.Series``."""
+
+
+class PandasValue:
+    """Stands for pandas' indexes, arrays, dtypes and scalars."""
 
 
 def _array_parts(value: Any) -> Parts:
@@ -152,7 +171,7 @@ def _array(cls: Any, parts: Parts) -> Any:
     sizes = [int(size) for size in re.findall(r"\d{1,12}", shape[:1000])]
     if dtype == "|O":
         return numpy.fromiter(parts[2:-1], object).reshape(sizes)
-    if not re.fullmatch(r"[<>|][biufcSUMm]\d+(\[\w+\])?", dtype):
+    if not frames.DTYPE.fullmatch(dtype):
         raise TypeError("an unknown dtype")
     if dtype[1:] in ("U0", "S0"):
         return numpy.zeros((), dtype)
@@ -281,19 +300,35 @@ KINDS = (
         lambda it: _array_parts(sys.modules["numpy"].asarray(it)),
         lambda cls, parts: _array(cls, parts)[()],
     ),
+    Kind(
+        NumpyDtype,
+        lambda it: _array_parts(sys.modules["numpy"].zeros(0, it)),
+        lambda cls, parts: _array(cls, parts).dtype,
+    ),
+    Kind(PandasFrame, frames.table_parts, frames.build_frame, frames.fill_table, same=frames.are_same),
+    Kind(PandasSeries, frames.table_parts, frames.build_series, frames.fill_table, same=frames.are_same),
+    Kind(PandasValue, frames.value_parts, frames.build_value),
 )
 CODES = {kind.type: code for code, kind in enumerate(KINDS)}
 SUBCLASSABLE = CODES[dt.timezone]
 
 
-def numpy_code(cls: type) -> int | None:
-    """The kind of one of NumPy's own types."""
-    numpy = sys.modules.get("numpy")
-    if numpy is None or cls.__module__ != "numpy":
+def library_code(cls: type) -> int | None:
+    """The kind of one of NumPy's or pandas' own types."""
+    package = str(cls.__module__).partition(".")[0]
+    if package not in ("numpy", "pandas") or (library := sys.modules.get(package)) is None:
         return None
-    if cls is numpy.ndarray:
-        return CODES[NumpyArray]
-    return CODES[NumpyScalar] if issubclass(cls, numpy.generic) else None
+    if package == "numpy":
+        kinds = {library.generic: NumpyScalar, library.dtype: NumpyDtype}
+        kind = (
+            NumpyArray
+            if cls is library.ndarray
+            else next((kinds[it] for it in kinds if issubclass(cls, it)), None)
+        )
+    else:
+        tables = {library.DataFrame: PandasFrame, library.Series: PandasSeries}
+        kind = tables.get(cls) or (PandasValue if frames.crosses_as_a_value(cls) else None)
+    return kind and CODES[kind]
 
 
 def innermost_first(value: tuple[Any, ...], most: int) -> list[tuple[Any, ...]]:

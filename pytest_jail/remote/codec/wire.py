@@ -53,7 +53,11 @@ NESTED = 110  # *nodes: tuples that hold each other, innermost first; the last i
 PART = 111  # index: one of those, counted through the message
 
 WELL_KNOWN: dict[str, Any] = {
-    **{it.__name__: it for it in (*CODES, *SCALARS, object) if not it.__name__.startswith("Numpy")},
+    **{
+        it.__name__: it
+        for it in (*CODES, *SCALARS, object)
+        if not it.__name__.startswith(("Numpy", "Pandas"))
+    },
     **{name: it for name, it in vars(builtins).items() if isinstance(it, type) and issubclass(it, Exception)},
     "NotImplemented": NotImplemented,
     "Ellipsis": Ellipsis,

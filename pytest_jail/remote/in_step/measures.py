@@ -50,7 +50,7 @@ class Measures:
                 "Fix: patch the function that you want to count, or inspect its source"
             )
 
-    def after(self, session: Peer) -> None:
+    def after(self, session: Peer, result: object) -> None:
         pass
 
     def count(self) -> int:

@@ -56,7 +56,7 @@ class Seeds:
                 if conduct and conduct.learning:
                     self._passed[generator] = conduct.test, state
 
-    def after(self, session: Peer) -> None:
+    def after(self, session: Peer, result: object) -> None:
         for generator, (test, state) in [*self._passed.items()]:
             if session.conduct and session.exchange("get_random", generator) != state:
                 session.conduct.drew.add((test, generator))

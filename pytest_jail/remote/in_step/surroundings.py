@@ -23,6 +23,7 @@ from pytest_jail.remote.peer import Peer
 
 __tracebackhide__ = True
 _IMPORT = re.compile(rb"\b(?:import|from)[ \t]+([\w., \t]{1,200})")
+_IMPLIED = (("os", "posixpath"), ("argparse", "sys"), ("fileinput", "sys"))
 #: These only pass a change of a variable on.
 _PLUMBING = ("os", "collections", "_collections_abc")
 #: The console's two have always run freely, and what they replace is as much at home outside.
@@ -33,7 +34,7 @@ def _imported_by(files: Mapping[str, bytes]) -> set[str]:
     lists = (it for name in files if name.endswith(".py") for it in _IMPORT.findall(files[name]))
     names = {name for it in lists for name in it.decode().replace(",", " ").split()}
     names |= {name.partition(".")[0] for name in names}
-    return names | {"posixpath"} if "os" in names else names
+    return names | {implied for name, implied in _IMPLIED if name in names}
 
 
 def _identity(fd: int) -> object:
@@ -131,7 +132,7 @@ class Surroundings:
             told["levels"] = levels
             session.exchange("log_levels", levels)
 
-    def after(self, session: Peer) -> None:
+    def after(self, session: Peer, result: object) -> None:
         pass
 
     def _tell_input(self, session: Peer) -> None:

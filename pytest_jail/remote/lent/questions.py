@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from pytest_jail.remote.callers import UNPATCHED
-from pytest_jail.remote.lent import instances, mocks
+from pytest_jail.remote.lent import instances, mocks, open_files
 from pytest_jail.remote.peer import Peer
 from pytest_jail.remote.proxies.mirrors import standard_exception
 from pytest_jail.text import printable
@@ -29,6 +29,7 @@ _ANSWERS: dict[tuple[str, str], Callable[..., object]] = {
     ("call", "call"): _call,
     ("use", "call"): instances.use_class,
     ("use", "object"): instances.use,
+    ("use", "file"): open_files.use,
     ("use", "mock"): mocks.use,
     ("use", "input"): lambda stream, *request: stream.use(*request),
     ("next", "iterator"): next,
@@ -48,6 +49,8 @@ def hear_notice(session: Peer, subject: str, *details: Any) -> bool:
         return _warn(*details)
     if subject == "log":
         _log(*details)
+    elif subject in ("files", "lacks"):
+        session.shared_files.hear(session, subject, *details)
     elif session.conduct is not None and session.conduct.learning:
         session.conduct.opened.add(str(details[0]))
     return False

@@ -11,12 +11,16 @@ from pytest_jail.remote.callers import UNPATCHED, module_of, runs_callers_code
 from pytest_jail.remote.codec.plain import KINDS, base_code
 from pytest_jail.remote.peer import Peer
 from pytest_jail.remote.proxies import objects
+from pytest_jail.remote.proxies.library_classes import RUNNERS, class_of, imported_class
 from pytest_jail.remote.proxies.objects import Attribute, Mirror, MirrorWithMembers, Proxy
 from pytest_jail.text import printable
 
 __builtins__ = UNPATCHED
-#: Packages whose exceptions steer a test runner.
-_RUNNERS = frozenset({"unittest", "doctest", "bdb", "_pytest", "pytest"})
+#: Beside the standard library, those whose exceptions are known to steer no test runner.
+_LIBRARIES = frozenset(
+    "numpy pandas scipy sklearn matplotlib statsmodels sympy networkx PIL requests urllib3 yaml bs4 lxml "  # noqa: SIM905
+    "dateutil pytz sqlalchemy cryptography jsonschema openpyxl werkzeug".split()
+)
 #: ``inspect.isgenerator`` and its like ask ``__class__``.
 _LOOKS = {
     it.__name__: it
@@ -44,17 +48,16 @@ class Description(NamedTuple):
 
 
 def is_standard(cls: type) -> bool:
-    """Whether this exception class is the standard library's or NumPy's, and steers no runner."""
+    """Whether this exception class is the standard library's or a well-known one's, and steers no runner."""
     package = cls.__module__.partition(".")[0]
-    trusted = (package in sys.stdlib_module_names or package == "numpy") and package not in _RUNNERS
+    trusted = (package in sys.stdlib_module_names or package in _LIBRARIES) and package not in RUNNERS
     return trusted and not isinstance(cls, Mirror) and issubclass(cls, Exception)
 
 
 def standard_exception(module: str, name: str) -> type | None:
     """The real class of that name, if the caller has imported it already."""
-    found = sys.modules.get(module)
-    cls = vars(found).get(name) if type(found) is types.ModuleType else None
-    return cls if isinstance(cls, type) and is_standard(cls) else None
+    cls = imported_class(module, name)
+    return cls if cls and is_standard(cls) else None
 
 
 class _DataclassAttribute:
@@ -111,7 +114,7 @@ class _ModuleOfFunction(str):
 def make_mirror(session: Peer, handle: int, it: Description) -> Mirror:
     bases = [base for base in it.bases if isinstance(base, type) and base is not object]
     real = [base._jail_base if isinstance(base, Mirror) else base for base in bases]
-    exits = "exits" in it.traits or it.module.partition(".")[0] in _RUNNERS
+    exits = "exits" in it.traits or it.module.partition(".")[0] in RUNNERS
     base: type = object
     for candidate in real:
         if not issubclass(candidate, BaseException) and candidate is not object:
@@ -131,6 +134,7 @@ def make_mirror(session: Peer, handle: int, it: Description) -> Mirror:
         "_jail_class_handle": handle,
         "_jail_base": base,
         "_jail_taken": False,
+        "_jail_names": (it.module, it.qualname),
         "_jail_class_origin": None,
         "__module__": printable(it.module[:200]),
         "__qualname__": printable(it.qualname[:200]),
@@ -170,7 +174,9 @@ def _add_methods(namespace: dict[str, Any], base: type, it: Description) -> None
         namespace.setdefault("__hash__", object.__hash__)
     if "__contains__" not in namespace and (hasattr(base, "__contains__") or "__iter__" in namespace):
         namespace["__contains__"] = _SEARCHES
-    if it.module == "builtins" and base is object:
+    if it.module != "builtins" and base is object:
+        namespace["__class__"] = property(class_of)
+    elif base is object:
         if it.name in _LOOKS:
             namespace["__class__"] = property(lambda self: _LOOKS[it.name])
         elif it.name == "function":

@@ -7,9 +7,12 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from pytest_jail.remote.callers import UNPATCHED, module_of, names_used, runs_callers_code
+from pytest_jail.remote.notebooks import is_notebook
 from pytest_jail.remote.peer import Peer
 from pytest_jail.remote.proxies.namespaces import Namespace, wants_namespace
 from pytest_jail.remote.proxies.objects import get_attribute, names_in, stays_outside
+from pytest_jail.remote.proxies.undefined import Undefined, is_importing
+from pytest_jail.text import printable
 
 __builtins__ = UNPATCHED
 __tracebackhide__ = True
@@ -45,7 +48,15 @@ class RemoteModule(ModuleType):
                 return path
             if stays_outside(name):
                 return super().__getattribute__(name)
-        return self._jail_took(name, get_attribute(self, name))
+        try:
+            return self._jail_took(name, get_attribute(self, name))
+        except AttributeError as error:
+            session = self._jail_session
+            is_its_notebook = is_notebook(session.source.files.get(f"{self.__name__}.py"))
+            if not (is_its_notebook and session.is_for_tests and is_importing(sys._getframe(1))):
+                raise
+            session.has_undefined = True
+            return Undefined(printable(str(error)[:1000]))
 
     def _jail_took(self, name: str, value: object) -> object:
         """A value that the caller took straight from this module."""

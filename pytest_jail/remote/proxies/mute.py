@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any
 
 from pytest_jail.remote.callers import UNPATCHED
-from pytest_jail.remote.codec.plain import CODES, KINDS, SCALARS, Kind, Parts, innermost_first, numpy_code
+from pytest_jail.remote.codec.plain import CODES, KINDS, SCALARS, Kind, Parts, innermost_first, library_code
 from pytest_jail.remote.codec.wire import MAX_ITEMS
 from pytest_jail.remote.errors import Misbehaved
 from pytest_jail.remote.proxies.modules import RemoteModule
@@ -198,7 +198,7 @@ def _copy(value: Any, is_kept: Callable[[Any], bool], replace: _Convert) -> Any:
 
     def make(it: Any) -> Any:
         cls = type(it)
-        code = CODES.get(it._jail_base if isinstance(cls, Mirror) else cls, numpy_code(cls))
+        code = CODES.get(it._jail_base if isinstance(cls, Mirror) else cls, library_code(cls))
         if code is None:
             return replace(it)
         kind, parts = KINDS[code], KINDS[code].parts(it)

@@ -18,6 +18,7 @@ from pytest_jail.remote.callers import UNPATCHED
 from pytest_jail.remote.codec import specials
 from pytest_jail.remote.errors import CannotCross, Misbehaved
 from pytest_jail.remote.peer import Peer
+from pytest_jail.remote.proxies.library_classes import real_class
 from pytest_jail.remote.proxies.namespaces import Namespace, wants_namespace
 from pytest_jail.text import printable
 
@@ -71,6 +72,8 @@ class Mirror(ABCMeta):
     #: The module and name that it came from, if so.
     _jail_class_origin: tuple[str, str] | None
 
+    _jail_is_mirror = True
+
     def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> Mirror:
         if "_jail_class_handle" not in namespace:
             next(it for it in bases if isinstance(it, Mirror))._jail_session.refuse(
@@ -81,6 +84,12 @@ class Mirror(ABCMeta):
 
     __instancecheck__ = type.__instancecheck__
     __subclasscheck__ = type.__subclasscheck__
+
+    def __eq__(cls, other: object) -> bool:
+        """So that ``type(axes) == Axes``."""
+        return cls is other or (isinstance(other, type) and real_class(cls) is other)
+
+    __hash__ = type.__hash__
 
     def __call__(cls, /, *args: object, **kwargs: object) -> Any:
         return cls._jail_session.call(cls, args, kwargs)

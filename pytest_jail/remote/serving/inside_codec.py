@@ -22,7 +22,7 @@ from pytest_jail.remote.codec.decoder import Codec
 from pytest_jail.remote.codec.plain import CODES, KINDS, base_code
 from pytest_jail.remote.codec.shared import Link
 from pytest_jail.remote.errors import CannotCross
-from pytest_jail.remote.lent import mocks
+from pytest_jail.remote.lent import mocks, open_files
 from pytest_jail.remote.lent.instances import StandIns
 from pytest_jail.remote.lent.standard_input import BorrowedInput
 
@@ -55,6 +55,8 @@ class InsideCodec(Codec):
         self._ask = ask
         #: The top-level names of the untrusted modules.
         self.modules: Collection[str] = ()
+        #: Rewrites a traceback's places in a notebook.
+        self.by_cell: Callable[[str], str] = str
         self._objects: dict[int, Any] = {}
         self._handles: dict[int, int] = {}
         self._count = 0
@@ -66,6 +68,9 @@ class InsideCodec(Codec):
         self._lent_objects: dict[int, weakref.ref[Any]] = {}
         self._shapes: dict[int, Any] = {}
         self._stand_ins = StandIns(self._use, lambda: self.busy)
+
+    def describe(self, error: BaseException) -> str:
+        return self.by_cell(format_traceback(error))
 
     def news(self) -> list[Any]:
         return self._descriptions
@@ -147,7 +152,7 @@ class InsideCodec(Codec):
         if isinstance(error, ImportError):
             attributes["name"] = error.name
         cause = error.__cause__ if depth < 8 else None
-        details = (arguments, tuple(attributes.items()), cause, format_traceback(error))
+        details = (arguments, tuple(attributes.items()), cause, self.describe(error))
         return [wire.ERROR, self._handle(error), self.encode(cls, depth), self.encode(details, depth + 1)]
 
     def decode_object(self, node: list[Any], depth: int) -> Any:
@@ -213,6 +218,8 @@ class InsideCodec(Codec):
             return error
         if role == "mock":
             return mocks.stand_in(details[0], details[1], details[2], partial(ask, "use", number))
+        if role == "file":
+            return open_files.stand_in(details[0], partial(ask, "use", number))
         if role == "input":
             return BorrowedInput(partial(ask, "use", number))
         if role == "iterator":

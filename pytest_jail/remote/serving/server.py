@@ -6,7 +6,9 @@ A zygote prepares this once and is forked into each jail. Nothing here is truste
 import _imp
 import _socket
 import _thread
+import contextlib
 import importlib
+import io
 import marshal
 import os
 import random
@@ -21,22 +23,39 @@ from typing import Any, NoReturn
 from pytest_jail.remote.callers import UNPATCHED
 from pytest_jail.remote.codec import wire
 from pytest_jail.remote.errors import CannotCross
+from pytest_jail.remote.files.inside import FilesInside
 from pytest_jail.remote.in_step import seeds
-from pytest_jail.remote.in_step.temporary import TemporaryInside
+from pytest_jail.remote.programs.inside import Processes
 from pytest_jail.remote.serving import operations
 from pytest_jail.remote.serving.applying import SurroundingsInside
 from pytest_jail.remote.serving.inside_codec import InsideCodec
+from pytest_jail.remote.serving.notebook_loading import Notebooks
 from pytest_jail.sandbox.channel import Channel
 from pytest_jail.sandbox.processes import last_words
 
 __builtins__ = UNPATCHED
 CHANNEL, _STACKS = 3, 4
 #: What answers to exercises import most. Here it costs once, not once a test.
-_PRELOADED = "bisect functools heapq itertools math string textwrap typing unicodedata"
+_PRELOADED = "bisect functools heapq itertools math selectors string subprocess textwrap typing unicodedata"
 #: How long one coroutine may hold the turn while the caller's event loop has others to run.
 _SLICE_SECONDS = 0.005
 #: The requests that run the module's own code, and so meet the test's patches.
-_PATCHED = frozenset("call special getattr setattr delattr import exit await take example original".split())  # noqa: SIM905
+_PATCHED = frozenset(
+    [
+        "call",
+        "special",
+        "getattr",
+        "setattr",
+        "delattr",
+        "import",
+        "exit",
+        "await",
+        "take",
+        "example",
+        "original",
+        "run_script",
+    ]
+)
 _getpid = os.getpid
 
 
@@ -48,17 +67,21 @@ class Server:
         self._codec = InsideCodec(self._ask)
         #: Whose turn it is to use the channel. The module's threads get it only while a call runs.
         self._turn = threading.RLock()
-        self._pid = 0
+        self._pid, self._folder = 0, ""
         self._streams = sys.stdout, sys.stderr
         self._imported: set[str] = set()
         self._compiled: list[bytes] = []
         self._loop: Any = None
         self._tasks: dict[int, Any] = {}
-        temporary = TemporaryInside()
+        self._notebooks = Notebooks(self._codec.describe)
+        self._codec.by_cell = self._notebooks.by_cell
+        self._files = FilesInside(self._notify)
         self._surroundings = SurroundingsInside(self._notify)
         self.operations: dict[str, Callable[..., Any]] = {
             **operations.OPERATIONS,
             **self._surroundings.operations,
+            **Processes().operations,
+            "failed_cells": lambda: tuple(self._notebooks.errors),
             "original": lambda address, *rest: operations.call(self._surroundings.original(address), *rest),
             "import": self._import,
             "await": self._await,
@@ -66,8 +89,8 @@ class Server:
             "compiled": self._take_compiled,
             "set_random": seeds.set_state,
             "get_random": seeds.get_state,
-            "take_files": temporary.take,
-            "give_files": temporary.give,
+            "take_files": self._files.take,
+            "give_files": self._files.give,
         }
 
     def run(self) -> NoReturn:
@@ -82,32 +105,39 @@ class Server:
             self._answer(outermost=True)
             self._codec.release_sent()
 
-    def _start(self, folder: str, seed: int, is_reference: bool, names: tuple[str, ...], *files: Any) -> None:
-        os.makedirs(folder := os.path.abspath(folder), exist_ok=True)
-        os.chdir(folder)
-        for path, content in zip(files[::2], files[1::2], strict=True):
-            if "/" in path:
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path, "wb") as file:
-                file.write(content)
+    def _start(
+        self,
+        folder: str,
+        work: str | None,
+        seed: int,
+        is_reference: bool,
+        names: tuple[str, ...],
+        *files: Any,
+    ) -> None:
+        self._folder = folder = os.path.abspath(folder)
+        given = dict(zip(files[::2], files[1::2], strict=True))
+        self._files.lay_out(folder, work, given.items())
+        self._notebooks.start(folder, given)
         self._codec.modules = names
         for name in names:
             if sys.modules.pop(name, None):  # the module shadows one of the standard library's
                 for child in [it for it in sys.modules if it.startswith(name + ".")]:
                     del sys.modules[child]
         sys.path.insert(0, folder)
-        sys.argv = [f"{names[0]}.py"]
+        sys.argv = [f"{it}.py" for it in names[:1]]
         sys.dont_write_bytecode = True
         # A replay must draw the same numbers as the jail that was recorded.
         random.seed(seed)
+        if generator := sys.modules.get("numpy.random"):
+            generator.seed(seed % 2**32)
         self.connect_console()
         if is_reference:
-            self._report_reads({f"{folder}/{it}": it for it in files[::2] if not it.endswith(".py")})
+            self._report_reads({f"{work or folder}/{it}": it for it in given if not it.endswith(".py")})
 
     def _report_reads(self, names: dict[str, str]) -> None:
         def hear(event: str, arguments: tuple[Any, ...]) -> None:
             if event in ("open", "sqlite3.connect") and isinstance(arguments[0], str | os.PathLike):  # noqa: SIM102
-                if name := names.pop(os.path.abspath(arguments[0]), None):
+                if name := names.pop(os.path.realpath(arguments[0]), None):
                     self._notify("opened", name)
 
         if names:
@@ -117,7 +147,7 @@ class Server:
         """Each entry is a source file's key, then the code that an earlier jail compiled from it."""
         known = dict(zip(entries[::2], entries[1::2], strict=True))
         compile_source: Any = SourceFileLoader.source_to_code
-        folder = os.getcwd() + "/"
+        folder = self._folder + "/"
 
         def source_to_code(loader: Any, data: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
             if not (type(data) is bytes and str(path).startswith(folder)):
@@ -173,6 +203,8 @@ class Server:
                 del values
                 if outermost:
                     self._turn.acquire()
+                    if verb in _PATCHED or verb in ("popen", "process"):
+                        self._files.tell_of_changes()
         except BaseException as error:
             reply = "raise", error
         if _getpid() != self._pid:  # the module forked, and its child returned
@@ -258,10 +290,13 @@ class Server:
             awaitable.close()
 
 
-def prepare(server: type[Server] = Server) -> Callable[[], NoReturn]:
+def prepare(*libraries: str, server: type[Server] = Server) -> Callable[[], NoReturn]:
     """In the zygote: do all that is the same in every jail."""
     for name in _PRELOADED.split():
         importlib.import_module(name)
+    for name in libraries:
+        with contextlib.suppress(Exception), contextlib.redirect_stderr(io.StringIO()):  # it will fail again
+            importlib.import_module(name)
     # Line buffering, so that what was printed before a kill is shown.
     sys.stdout, sys.stderr = (
         open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115

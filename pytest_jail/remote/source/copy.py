@@ -3,7 +3,7 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from fcntl import F_DUPFD_CLOEXEC, fcntl
 from functools import cache
@@ -80,9 +80,9 @@ class SourceCopy:
             self._written.update(missing)
 
     @contextmanager
-    def linked_into(self, *folders: str) -> Iterator[None]:
+    def linked_into(self, wanted: Iterable[str], *folders: str) -> Iterator[None]:
         """Let ``open("solution.py")`` work there. In a new process, which could run it, it is missing."""
-        names = [name for it in self._session.names if (name := f"{it}.py") in self.files]
+        names = [it for it in wanted if it in self.files and "/" not in it]
         self._write(names)
         with ExitStack() as undo:
             for name in names:

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 from pytest_jail.remote import listening
+from pytest_jail.remote.arranging import is_source
 from pytest_jail.remote.callers import UNPATCHED, first_frame_outside, module_of, runs_callers_code
 from pytest_jail.remote.codec.plain import CODES
 from pytest_jail.remote.peer import Peer
@@ -21,6 +22,12 @@ _PROMPT = re.compile(r"^(>>>|\.\.\.)(\s+|$)")
 _WORD = re.compile(r"[^\s'\";&|<>()=]+")
 _DATA = (ast.Constant, ast.List, ast.Tuple, ast.Set, ast.Dict, ast.UnaryOp, ast.Call, ast.keyword)
 _PLUMBING = (ast.Expression, ast.Load, ast.USub, ast.UAdd)
+_LONGEST_PROGRAM = 1 << 20
+_HARMLESS_IN_A_PICKLE = frozenset(
+    f"{it.__module__}.{it.__name__}"
+    for it in CODES
+    if it.__module__ in ("builtins", "collections", "datetime")
+)
 _FIX = "Fix: import the module and call it, or use `pytest-jail grade --same-process`"
 
 
@@ -33,7 +40,9 @@ class Guard:
     def __init__(self, session: Peer) -> None:
         self._session = session
         self._own_files = {f"{name}.py" for name in session.names}
-        self._imports_it = re.compile(rf"(\bimport|\bfrom|(^|\s)-m)\s+({'|'.join(session.names)})\b")
+        self._imports_it = re.compile(
+            rf"(\bimport|\bfrom|(^|\s)-m)\s+({'|'.join(session.names) or '(?!)'})\b"
+        )
         #: The folders in which a test would look for the module's file. None outside a run of tests.
         self.homes: tuple[str, ...] | None = None
         #: The lines of the module's that the caller has been shown.
@@ -42,8 +51,13 @@ class Guard:
         self._suspects: set[str | None] = set()
         #: Texts that are safe to run whatever the module says, since the reference's tests ran them.
         self.trusted: set[str] = set() if session.conduct is None else session.conduct.trusted
-        events = ("open", "compile", "exec", "function.__new__", *_STARTS_A_PROGRAM)
+        self._has_read_its_file = False
+        events = ("open", "compile", "exec", "function.__new__", "pickle.find_class", *_STARTS_A_PROGRAM)
         session.undo.enter_context(listening.listening(events, self._hear))
+
+    def forget_files(self) -> None:
+        """Another test begins."""
+        self._has_read_its_file = False
 
     def show(self, text: object) -> None:
         if isinstance(text, str | bytes):
@@ -56,14 +70,24 @@ class Guard:
             self._on_compile(arguments[0], arguments[1], frame)
         elif event in ("exec", "function.__new__"):
             self._on_exec(arguments[0].co_filename, frame)
+        elif event == "pickle.find_class":
+            if self._has_read_its_file and ".".join(arguments) not in _HARMLESS_IN_A_PICKLE:
+                self._session.refuse(
+                    "the test unpickles a file that the untrusted module wrote, which could run its code "
+                    "outside its jail. Fix: have the module load it, or use a format such as JSON or CSV"
+                )
         elif event.startswith(_STARTS_A_PROGRAM):
             self._on_program(arguments[:-1] if event != "os.system" else arguments, frame)
 
     def _on_open(self, given: object, frame: FrameType) -> None:
         path = os.fsdecode(given) if isinstance(given, str | bytes | os.PathLike) else ""
-        source = self._session.source
+        source, files = self._session.source, self._session.shared_files
+        if files and files.written and path and not module_of(frame).startswith("pytest_jail"):  # noqa: SIM102
+            if type(content := files.written.get(os.path.abspath(path))) is bytes:
+                self._has_read_its_file = True
+                self.show(content[:_LONGEST_PROGRAM])
         may_be_its = source.folder or source.originals or self.homes
-        if not (may_be_its and path.endswith(".py")) or module_of(frame).startswith("pytest_jail"):
+        if not (may_be_its and is_source(path)) or module_of(frame).startswith("pytest_jail"):
             return
         if (name := source.name_of(os.path.realpath(path))) in source.files:
             self.show(source.files[name or ""])
@@ -115,7 +139,8 @@ class Guard:
             names_it |= any(it in command for it in source.originals.values())
         if names_it:
             self._session.refuse(
-                f"the test starts a program on the untrusted module's file, which lies in its jail. {_FIX}"
+                "the test starts a program on the untrusted module's file, which lies in its jail. "
+                "Fix: start it with subprocess, or use `pytest-jail grade --same-process`"
             )
 
 

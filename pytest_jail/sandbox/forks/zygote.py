@@ -26,12 +26,12 @@ _START = (
 class Zygote:
     """It has none of this process's memory, environment or descriptors, and never hears from a jail."""
 
-    def __init__(self, entry: str) -> None:
-        """``entry`` is ``package.module:function``, which returns what each fork is to call.
+    def __init__(self, entry: str, env: Mapping[str, str] = frozendict()) -> None:
+        """``entry`` is ``package.module:function[:argument...]``, which returns what each fork calls.
 
         It runs once, outside any jail. Descriptors 1 and 2 are pipes then, and 3 is a socket.
         """
-        self._entry = entry
+        self._entry, self._env = entry, env
         self._lock = _thread.RLock()
         self._owner = 0
 
@@ -47,7 +47,7 @@ class Zygote:
                 pid = portable.spawn_apart(
                     sys.executable,
                     [sys.executable, "-I", "-c", _START, self._entry, *places],
-                    {"LANG": "C.UTF-8", **loader_environment()},
+                    {"LANG": "C.UTF-8", **self._env, **loader_environment()},
                     file_actions=[
                         (os.POSIX_SPAWN_DUP2, *it) for it in ((theirs.fileno(), 0), (sink, 1), (sink, 2))
                     ],

@@ -12,9 +12,9 @@ from pytest_jail.sandbox.processes import forking
 
 def serve(entry: str, own_paths: int) -> NoReturn:
     """``sys.path`` past ``own_paths`` is there only to find this package."""
-    name, _, function = entry.partition(":")
+    name, function, *arguments = entry.split(":")
     os.dup2(0, 3)
-    payload = getattr(__import__(name, fromlist=[function]), function)()
+    payload = getattr(__import__(name, fromlist=[function]), function)(*arguments)
     del sys.path[own_paths:], sys.argv[1:]
     os.chdir("/")
     gc.freeze()

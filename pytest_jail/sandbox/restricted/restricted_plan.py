@@ -34,7 +34,6 @@ def beyond_reach(spec: Spec) -> str | None:
         *(f"mounting {it.source} at another path" for it in moved),
         *["a snapshot or layer"] * bool(spec.layers),
         *["seccomp='none'"] * (settings.seccomp == "none"),
-        *["--share-tmp"] * spec.shares_temporary_files,
     ]
     return found[0] if found else None
 

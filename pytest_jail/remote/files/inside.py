@@ -1,0 +1,113 @@
+"""Inside the jail: the submission's files, and the copies of the tests'."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+from pytest_jail.remote.callers import UNPATCHED
+from pytest_jail.remote.errors import CannotCross
+from pytest_jail.remote.files.copies import CHANGING, STARTING, Changes, Copies, is_below, stamp_of, write
+from pytest_jail.remote.listening import listening
+
+__builtins__ = UNPATCHED
+_LOOKING = ("os.listdir", "os.scandir", "os.chdir")
+
+
+def _allow_running(path: str, content: object) -> None:
+    """Modes do not cross."""
+    if isinstance(content, bytes) and content.startswith((b"#!", b"\x7fELF")):
+        os.chmod(path, 0o755)
+
+
+class FilesInside:
+    def __init__(self, notify: Callable[..., object]) -> None:
+        self._notify = notify
+        self._copies = Copies()
+        self._work = self._cwd = ""
+        self._roots: set[str] = set()
+        #: The paths that the test has named, and that do not cross.
+        self._foreign: set[str] = set()
+        self._stamps: object = None
+        self._may_change = self._is_busy = False
+        self._found: Changes = ()
+        # Here, so that a zygote pays for the hook.
+        self._forever = contextlib.ExitStack()
+        self._forever.enter_context(listening((*CHANGING, *STARTING, *_LOOKING), self._hear))
+
+    def lay_out(self, folder: str, work: str | None, files: Iterable[tuple[str, bytes]]) -> None:
+        """With a shared working directory the files lie there, and ``folder`` leads to it."""
+        os.makedirs(work or folder, exist_ok=True)
+        os.chdir(work or folder)
+        for name, content in files:
+            if "/" in name:
+                os.makedirs(os.path.dirname(name), exist_ok=True)
+            write(name, content)
+            _allow_running(name, content)
+            if work:
+                self._copies.agreed[f"{work}/{name}"] = content
+                while name := os.path.dirname(name):
+                    self._copies.agreed[f"{work}/{name}"] = True
+        if work:
+            os.symlink(work, folder)
+            self._work = self._cwd = work
+            self._roots.add(root := os.path.dirname(work))
+            self._copies.agreed |= {work: True, root: True}
+            os.environ["TMPDIR"] = root
+            if tempfile := sys.modules.get("tempfile"):
+                vars(tempfile)["tempdir"] = None
+            self._stamps = stamp_of(work), stamp_of(root)
+
+    def _hear(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
+        if not self._work or self._is_busy:
+            return
+        changes = bool(arguments[2] & os.O_ACCMODE) if event == "open" else event not in _LOOKING
+        self._may_change |= changes
+        if self._foreign and event not in STARTING and isinstance(arguments[0], str | os.PathLike):
+            self._is_busy = True
+            try:
+                path = os.path.abspath(arguments[0])
+                if (path in self._foreign or is_below(path, self._foreign)) and not os.path.lexists(path):
+                    self._notify("lacks", path, changes)
+            except OSError, TypeError, ValueError:
+                pass
+            finally:
+                self._is_busy = False
+
+    def take(
+        self, roots: tuple[str, ...], foreign: tuple[str, ...], cwd: str | None, changes: Changes
+    ) -> None:
+        self._roots.update(roots)
+        self._foreign = {*foreign}
+        for path, state in changes:
+            self._may_change = True
+            with contextlib.suppress(OSError):  # the module has put something in the way
+                if isinstance(state, bytes):
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                self._copies.apply(path, state)
+                _allow_running(path, state)
+        if (cwd or self._work) != self._cwd:
+            self._cwd = cwd or self._work
+            os.chdir(self._cwd)
+
+    def tell_of_changes(self) -> None:
+        if not self._work:
+            return
+        self._may_change |= self._stamps != (stamp_of(self._work), stamp_of(os.path.dirname(self._work)))
+        try:
+            self._look()
+        except CannotCross:  # which ``give`` will raise
+            self._notify("files")
+        if self._found:
+            self._notify("files")
+
+    def _look(self) -> None:
+        if self._may_change:
+            self._found += self._copies.changes(self._roots, room=2)
+
+    def give(self) -> Changes:
+        self._look()
+        found, self._found = self._found, ()
+        return found
