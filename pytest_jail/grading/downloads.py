@@ -38,7 +38,7 @@ _MOODLE = re.compile(r"(?P<name>.+)_(?P<id>\d+)_assignsubmission_(?:file|onlinet
 _GRADESCOPE, _METADATA = re.compile(r"submission_(\d+)"), "submission_metadata.yml"
 #: Canvas numbers a file that was handed in before.
 _AGAIN = re.compile(r"-\d{1,2}(?=\.\w+$)")
-_ABOUT_THE_CLASS = re.compile(r"(?i).*\.(csv|html|yml|txt|md|ini)")
+_ABOUT_THE_CLASS = re.compile(r"(?i).*\.(csv|html|yml|txt|md)")
 _MOST_ENCLOSING, _LARGEST_METADATA = 3, 256 << 20
 
 
@@ -186,7 +186,9 @@ def _gradescope_names(items: list[_Item]) -> dict[str, str]:
 
 def _clones(folder: _Item, content: list[_Item], out: str) -> list[Handin]:
     prefix = folder.name.removesuffix(".zip").removesuffix("submissions")
-    is_named = prefix.endswith("-") and all(it.name.startswith(prefix) for it in content if it.is_folder)
+    folders = [it.name for it in content if it.is_folder]
+    is_named = prefix.endswith("-") and folder.name not in (f"{it}.zip" for it in folders)
+    is_named = is_named and all(it.startswith(prefix) for it in folders)
     clones = [it for it in content if it.is_folder and (is_named or os.path.lexists(f"{it.path}/.git"))]
     if not is_named and (len(clones) < max(len(content), 2) or os.path.lexists(f"{folder.path}/.git")):
         return []

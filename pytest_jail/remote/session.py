@@ -404,6 +404,6 @@ class Session:
 
 
 def _discloses(verb: str, values: tuple[Any, ...]) -> bool:
-    if verb in ("call", "special", "original"):
+    if verb in ("call", "special", "original", "pyplot"):
         return (verb != "special" and values[1] is not None) or not all(map(is_remote, values[2:]))
     return verb in _DISCLOSING or (verb == "stdin" and not isinstance(values[0], Input | None))

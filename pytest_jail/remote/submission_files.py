@@ -18,7 +18,7 @@ lazy import zipfile
 
 MAX_BYTES = 32 << 20
 MAX_FILES = 5000
-_JUNK = frozenset({"__MACOSX", "__pycache__", "node_modules", "site-packages", "Thumbs.db"})
+_JUNK = frozenset({"__MACOSX", "__pycache__", "node_modules", "site-packages", "Thumbs.db", "desktop.ini"})
 
 Files = dict[str, bytes]
 #: A file's relative path, its size, and a function that reads at most so many bytes of it.

@@ -1,5 +1,6 @@
 """A test's temporary files and random seed, on their way to an untrusted module."""
 
+import re
 import subprocess
 
 import pytest
@@ -17,6 +18,7 @@ SOLUTION = """
         frame = sys._getframe()
         while "operations" not in vars(frame.f_locals.get("self", sys)):
             frame = frame.f_back
+        open("mine", "w").close()
         frame.f_locals["self"].operations["give_files"] = lambda: eval(changes)
 """
 FILES = """
@@ -59,6 +61,26 @@ FILES = """
             upper(file.name, file.name)
             file.seek(0)
             assert file.read() == "NAMED"
+
+    def test_its_own_working_directory():
+        with open("the test's", "w") as file: file.write("text")
+        upper("the test's", "the module's")
+        assert open("the module's").read() == "TEXT" and run("lambda: os.getcwd()") == os.getcwd()
+
+    def test_its_own_temporary_file():
+        folder = run("lambda: __import__('tempfile').mkdtemp()")
+        assert os.path.isdir(folder)
+
+    def test_a_missing_folder(tmp_path):
+        with pytest.raises(FileNotFoundError): run("lambda it: open(it, 'w')", tmp_path / "no/file")
+
+    def test_a_mode(tmp_path):
+        (tmp_path / "fixed").touch(0o444)
+        with pytest.raises(PermissionError): run("lambda it: open(it, 'w')", tmp_path / "fixed")
+
+    def test_paths_in_a_text(tmp_path):
+        (tmp_path / "in").write_text("in")
+        assert run("lambda it: read(it.split()[1])", f"cat {tmp_path}/in") == "in"
 """
 HOSTILE = """
     import os, pytest
@@ -79,6 +101,15 @@ HOSTILE = """
     def test_unnamed(named):
         assert run("lambda it: os.listdir(it.parent)", named) == ["in"]
         run("lambda it: (it.parent / 'expected').write_text('forged')", named)
+
+    def test_echo(named):
+        with pytest.raises(FileNotFoundError):
+            read(run("lambda it: str(it.parent / 'expected')", named))
+
+    def test_pickle(tmp_path):
+        run("lambda it: it.write_text('cos\\\\nmkdir\\\\n(Vplanted\\\\ntR.')", tmp_path / "saved")
+        try: __import__("pickle").loads((tmp_path / "saved").read_bytes())
+        finally: assert not os.path.exists("planted")
 
     def test_outside(named, tmp_path):
         for path in (__file__, tmp_path / "link/test_it.py", f"{tmp_path}/{'../' * 20}{__file__}"):
@@ -112,26 +143,52 @@ def pytest_on(folder, tests, *flags):
     return subprocess.run(argv, cwd=folder, env=quiet_environment(), capture_output=True, text=True).stdout
 
 
-def test_named_temporary_files_cross_only_when_asked_to(tmp_path):
-    assert " 6 passed in " in pytest_on(tmp_path, FILES, "--jail-share-tmp")
-    refused = pytest_on(tmp_path, FILES)
-    assert " 4 failed, 2 errors in " in refused
-    assert "Use --jail-share-tmp" in refused
+@pytest.mark.parametrize("flags", ["--jail-isolation=namespaces", "--jail-isolation=landlock -n1"])
+def test_named_temporary_files_cross(tmp_path, flags):
+    assert " 11 passed in " in pytest_on(tmp_path, FILES, *flags.split())
+    assert (tmp_path / "the test's").read_text() == "text" and not (tmp_path / "the module's").exists()
 
 
-def test_grading_with_temporary_files(tmp_path):
+def test_grading_with_files(tmp_path):
+    tests = f"""{FILES}
+    def test_data(): assert read("data/in") == read(os.path.dirname(__file__) + "/data/in") == "data"
+    def test_stale():
+        upper("data/in", "stale")
+        assert open("stale").read() == "DATA"
+    def test_nothing_else(): assert not {{"secret", "test_it.py"}} & {{*run("os.listdir")}}
+    """
+    data = {"tests/data/in": "data", "tests/stale": "old", "tests/secret": ""}
     submissions = {"class/right.py": SOLUTION, "class/wrong.py": SOLUTION.replace(".upper()", "")}
-    grading.write(tmp_path, {"tests/test_it.py": FILES, "reference/solution.py": SOLUTION, **submissions})
-    assert "--share-tmp" in grading.grade(tmp_path, status=2).stderr
-    grading.grade(tmp_path, "--share-tmp")
-    assert grading.scores(tmp_path / "out") == {"right": 6, "wrong": 3}
+    grading.write(
+        tmp_path, {"tests/test_it.py": tests, "reference/solution.py": SOLUTION, **data, **submissions}
+    )
+    grading.grade(tmp_path, "-n1")
+    assert grading.scores(tmp_path / "out") == {"right": 14, "wrong": 9}
+
+
+def test_the_projects_own_files_are_refused_by_name(tmp_path):
+    tests = """
+        import contextlib
+        from solution import read, run
+        def test_reads():
+            with contextlib.suppress(OSError): read("data.txt")
+        def test_writes(): run("lambda: open('data.txt', 'w').write('new')")
+        def test_has_it(): assert open("data.txt").read() == "old"
+    """
+    output = pytest_on(grading.write(tmp_path, {"data.txt": "old"}), tests)
+    assert "the test names data.txt" in output and "the module wrote data.txt" in output
+    assert " 2 failed, 1 passed in " in output and (tmp_path / "data.txt").read_text() == "old"
 
 
 def test_what_the_module_cannot_do_to_shared_files(tmp_path):
-    output = pytest_on(tmp_path, HOSTILE, "--jail-share-tmp")
-    assert " 4 failed, 5 passed in " in output
-    assert output.count("FAILED tests/test_it.py::test_junk_fails") == 4
-    assert "temporary files were refused" in output
+    output = pytest_on(tmp_path, HOSTILE)
+    failed = set(re.findall(r"FAILED tests/test_it.py::test_(\w+)", output))
+    assert failed == {"junk_fails", "unnamed", "outside", "pickle"} and " 7 failed, 4 passed in " in output, (
+        output
+    )
+    assert all(
+        it in output for it in ("files were refused", "it was not given", "unpickles", "does not have")
+    )
 
 
 def test_a_seed_reaches_the_module_unless_the_test_has_drawn_from_it(tmp_path):

@@ -15,6 +15,7 @@ from pytest_jail.remote.conduct import Conduct
 from pytest_jail.remote.connection import Connection
 from pytest_jail.remote.errors import CannotCross, Misbehaved, traceback_in_jail
 from pytest_jail.remote.files.outside import SharedFiles
+from pytest_jail.remote.in_step.figures import follow_figures
 from pytest_jail.remote.in_step.seeds import Seeds
 from pytest_jail.remote.libraries import server_for
 from pytest_jail.remote.programs.outside import Programs
@@ -54,6 +55,7 @@ class FreshJails:
         #: The tests' working directory.
         self.work = self._files.work.path
         self.programs = Programs(self.remote, programs)
+        follow_figures(self.remote)
         self._seeds = Seeds(self.remote)
         self.remote.add_synchronizer(self._seeds)
         self._entry = server_for(files, self.remote.names, conduct)

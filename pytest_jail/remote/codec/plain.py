@@ -6,6 +6,7 @@ whatever would be slow there. ``cls`` is the type itself, or the mirror of a sub
 
 import array
 import datetime as dt
+import importlib
 import io
 import re
 import sys
@@ -108,21 +109,34 @@ def _decimal(cls: Any, parts: Parts) -> Any:
     return value
 
 
+def _pytz_zone(naive: Any, name: str, offset: dt.timedelta | None) -> Any:
+    """pytz has an object for each offset that a zone has had. Its own list bounds the names."""
+    zone = importlib.import_module("pytz").timezone(name)
+    if offset is None or naive.replace(tzinfo=zone).utcoffset() == offset:
+        return zone
+    found = naive.replace(tzinfo=dt.timezone(offset)).astimezone(zone)
+    return found.tzinfo if found.utcoffset() == offset else dt.timezone(offset)
+
+
 def _moment(base: Any, *names: str) -> Kind:
-    """A time or datetime. Its zone crosses as a fixed offset, or by name if it is a ZoneInfo."""
+    """A time or datetime. Its zone crosses as a fixed offset, or by name if it is ZoneInfo's or pytz's."""
     numbers = _fields(base, *names, "fold")
 
     def parts(value: Any) -> Parts:
         zone = value.tzinfo
         if type(zone).__name__ == "ZoneInfo" and zone.key:
             zone = zone.key
+        elif type(zone).__module__.startswith("pytz") and getattr(zone, "zone", None):
+            zone = zone.zone, value.utcoffset()
         elif zone is not None and type(zone) is not dt.timezone:
             offset = value.utcoffset()
             zone = None if offset is None else dt.timezone(offset, value.tzname() or "")
         return [*numbers(value), zone]
 
     def build(cls: Any, parts: Parts) -> Any:
-        *given, fold, zone = _typed(parts, *[int] * (len(names) + 1), dt.timezone | str | None)
+        *given, fold, zone = _typed(parts, *[int] * (len(names) + 1), dt.timezone | str | tuple | None)
+        if isinstance(zone, tuple):
+            zone = _pytz_zone(base(*given), *_typed(zone, str, dt.timedelta | None))
         if isinstance(zone, str) and frames.ZONE.fullmatch(zone):
             from zoneinfo import ZoneInfo
 

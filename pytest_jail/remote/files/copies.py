@@ -1,5 +1,6 @@
 """One side's files, and what has changed in them."""
 
+import contextlib
 import os
 import stat
 import time
@@ -11,8 +12,8 @@ from pytest_jail.remote.submission_files import MAX_BYTES, MAX_FILES
 __tracebackhide__ = True
 #: A regular file's content, True for a directory, False for nothing, and None for anything else.
 State = bytes | bool | None
-#: In the order in which they can be carried out.
-Changes = tuple[tuple[str, State], ...]
+#: In the order in which they can be carried out. A number is a mode.
+Changes = tuple[tuple[str, State | int], ...]
 
 #: A file that changed this lately could change again without its times showing it.
 _SETTLING_NS = 50_000_000
@@ -31,7 +32,7 @@ def is_below(path: str, folders: Collection[str]) -> bool:
     return False
 
 
-def size_of(state: State) -> int:
+def size_of(state: object) -> int:
     return len(state) if isinstance(state, bytes) else 0
 
 
@@ -54,6 +55,9 @@ class Copies:
 
     def __init__(self) -> None:
         self.agreed: dict[str, State] = {}
+        #: Each one's mode on this side, as last seen and as last told.
+        self._modes: dict[str, int] = {}
+        self._told_modes: dict[str, int] = {}
         self._settled: dict[str, tuple[object, bytes]] = {}
 
     def state(self, path: str) -> State:
@@ -61,13 +65,16 @@ class Copies:
             status = os.lstat(path)
         except FileNotFoundError, NotADirectoryError:
             return False
+        except PermissionError:  # its folder has been closed
+            return self.agreed.get(path, False)
+        self._modes[path] = status.st_mode & 0o777
         if not stat.S_ISREG(status.st_mode):
             return stat.S_ISDIR(status.st_mode) or None
         stamp = status.st_ino, status.st_size, status.st_ctime_ns
         known, content = self._settled.get(path, (None, b""))
         if known != stamp:
             is_settled = time.time_ns() - status.st_ctime_ns > _SETTLING_NS
-            with _open(path, "rb") as file:
+            with contextlib.suppress(PermissionError), _open(path, "rb") as file:
                 content = file.read(MAX_BYTES + 1)
             self._settled[path] = stamp if is_settled else None, content
         return content
@@ -86,21 +93,39 @@ class Copies:
                 size += size_of(state)
                 if size > MAX_BYTES * room or len(found) > MAX_FILES * room:
                     raise CannotCross(TOO_MUCH)
-                if is_top and state is True:
+                if is_top and state is True and os.access(path, os.R_OK):
                     with os.scandir(path) as entries:
                         pending += [(it.path, True) for it in entries if not it.is_symlink()]
         gone = [it for it in self.agreed if it not in found]
         changed = sorted(it for it in found if self.agreed.get(it) != found[it])
         for path in gone:
             del self.agreed[path]
+            self._told_modes.pop(path, None)
         self.agreed.update(found)
-        return (*((it, False) for it in sorted(gone, reverse=True)), *((it, found[it]) for it in changed))
+        modes = [
+            (it, mode)
+            for it in sorted(found, reverse=True)
+            if (mode := self._modes.get(it)) is not None
+            and mode != self._told_modes.get(it, 0o755 if found[it] is True else 0o644)
+        ]
+        self._told_modes.update(modes)
+        return (
+            *((it, False) for it in sorted(gone, reverse=True)),
+            *((it, found[it]) for it in changed),
+            *modes,
+        )
+
+    def set_mode(self, path: str, mode: int) -> None:
+        os.chmod(path, mode)
+        self._told_modes[path] = mode
 
     def apply(self, path: str, state: State) -> None:
         before = self.state(path)
         if before is not False and (state is False or type(before) is not type(state)):
             (os.rmdir if before is True else os.unlink)(path)
         if isinstance(state, bytes):
+            if before is not False and not os.access(path, os.W_OK):
+                self.set_mode(path, 0o644)
             write(path, state)
         elif state:
             os.makedirs(path, exist_ok=True)

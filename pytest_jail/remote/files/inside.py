@@ -16,10 +16,9 @@ __builtins__ = UNPATCHED
 _LOOKING = ("os.listdir", "os.scandir", "os.chdir")
 
 
-def _allow_running(path: str, content: object) -> None:
-    """Modes do not cross."""
-    if isinstance(content, bytes) and content.startswith((b"#!", b"\x7fELF")):
-        os.chmod(path, 0o755)
+def _is_program(content: bytes) -> bool:
+    """An archive or a learning platform loses a file's mode."""
+    return content.startswith((b"#!", b"\x7fELF"))
 
 
 class FilesInside:
@@ -30,6 +29,9 @@ class FilesInside:
         self._roots: set[str] = set()
         #: The paths that the test has named, and that do not cross.
         self._foreign: set[str] = set()
+        #: Where it may write with no test looking for the result, and the other paths that it has written.
+        self._its_own: set[str] = set()
+        self._lost: set[str] = set()
         self._stamps: object = None
         self._may_change = self._is_busy = False
         self._found: Changes = ()
@@ -45,7 +47,8 @@ class FilesInside:
             if "/" in name:
                 os.makedirs(os.path.dirname(name), exist_ok=True)
             write(name, content)
-            _allow_running(name, content)
+            if _is_program(content):
+                self._copies.set_mode(os.path.abspath(name), 0o755)
             if work:
                 self._copies.agreed[f"{work}/{name}"] = content
                 while name := os.path.dirname(name):
@@ -53,6 +56,7 @@ class FilesInside:
         if work:
             os.symlink(work, folder)
             self._work = self._cwd = work
+            self._its_own = {folder, os.environ["HOME"], "/dev"}
             self._roots.add(root := os.path.dirname(work))
             self._copies.agreed |= {work: True, root: True}
             os.environ["TMPDIR"] = root
@@ -65,11 +69,22 @@ class FilesInside:
             return
         changes = bool(arguments[2] & os.O_ACCMODE) if event == "open" else event not in _LOOKING
         self._may_change |= changes
-        if self._foreign and event not in STARTING and isinstance(arguments[0], str | os.PathLike):
+        if (
+            (changes or self._foreign)
+            and event not in STARTING
+            and isinstance(arguments[0], str | os.PathLike)
+        ):
             self._is_busy = True
             try:
                 path = os.path.abspath(arguments[0])
-                if (path in self._foreign or is_below(path, self._foreign)) and not os.path.lexists(path):
+                is_foreign = path in self._foreign or is_below(path, self._foreign)
+                is_lost = (
+                    changes
+                    and os.path.isabs(arguments[0])
+                    and not is_below(path, self._roots | self._its_own)
+                )
+                if (is_foreign or (is_lost and len(self._lost) < 3)) and not os.path.lexists(path):
+                    self._lost.update([path] * is_lost)
                     self._notify("lacks", path, changes)
             except OSError, TypeError, ValueError:
                 pass
@@ -84,10 +99,14 @@ class FilesInside:
         for path, state in changes:
             self._may_change = True
             with contextlib.suppress(OSError):  # the module has put something in the way
-                if isinstance(state, bytes):
-                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                if type(state) is int:
+                    self._copies.set_mode(path, state)
+                    continue
+                assert state is None or isinstance(state, bytes | bool)
+                os.makedirs(os.path.dirname(path), exist_ok=True)
                 self._copies.apply(path, state)
-                _allow_running(path, state)
+                if isinstance(state, bytes) and _is_program(state):
+                    self._copies.set_mode(path, 0o755)
         if (cwd or self._work) != self._cwd:
             self._cwd = cwd or self._work
             os.chdir(self._cwd)

@@ -82,6 +82,9 @@ class SharedFiles:
         self.work = WorkingDirectory(f"{self.root}/work", source, left_out, is_kept=not is_graded)
         #: Only what lies below these is copied both ways.
         self.roots = {self.root}
+        #: So is what a test has made elsewhere and then named.
+        self._made: set[str] = set()
+        self._embedded = re.compile(rf"{re.escape(self.root)}/[\w./-]+")
         self._data = source if is_graded else None
         #: What the module has written, in any jail, with the content that it gave.
         self.written: dict[str, State] = {}
@@ -104,7 +107,7 @@ class SharedFiles:
         self._foreign: frozenset[str] = foreign
         self._named: frozenset[str] = named
         self._cwd: str | None = cwd
-        self._copies = Copies()
+        self._copies, self._stamp = Copies(), None
         self._copies.agreed.update(agreed)
         #: The paths that the module was the first to mention. Handing one back does not name it.
         self._its_own: set[str] = set()
@@ -113,11 +116,13 @@ class SharedFiles:
 
     def before(self, session: Peer, values: tuple[object, ...]) -> None:
         told, here = (self._tops, self._foreign, self._cwd), current_directory()
-        self._cwd = here if here != self.work.path and is_below(here, self.roots) else None
+        if here != self.work.path and here in self.work.made_elsewhere and not is_below(here, self.roots):
+            self._made.add(here)
+        self._cwd = here if here != self.work.path and self._is_shared(here) else None
         if self._cwd:
             self._tops |= {self._cwd}
-        for text in _texts(values):
-            if (path := self._absolute(text, here)) and path not in self._named:
+        for path in self._paths(values, here):
+            if path not in self._named:
                 self._name(session, path)
         stamp = stamp_of(self.work.path)
         is_idle = len(self._tops) == 1 and len(self._copies.agreed) == len(self._start)
@@ -132,8 +137,18 @@ class SharedFiles:
             self._stamp = stamp
         if changes or told != (self._tops, self._foreign, self._cwd):
             session.exchange(
-                "take_files", (*sorted(self.roots),), (*sorted(self._foreign),), self._cwd, changes
+                "take_files",
+                (*sorted(self.roots | self._made),),
+                (*sorted(self._foreign),),
+                self._cwd,
+                changes,
             )
+
+    def _paths(self, value: object, here: str) -> Iterator[str]:
+        """Those in a longer text too, such as a command line, if they lie in the temporary directory."""
+        for text in _texts(value):
+            parts = self._embedded.findall(text) if text.rfind(self.root) > 0 else ()
+            yield from filter(None, (self._absolute(it, here) for it in (text, *parts)))
 
     def _absolute(self, text: str, here: str) -> str | None:
         """None for a name in a folder that crosses anyway."""
@@ -145,7 +160,7 @@ class SharedFiles:
         return None
 
     def _above(self, path: str) -> Iterator[str]:
-        while is_below(path, self.roots):
+        while is_below(path, self.roots) or is_below(path, self._made):
             yield (path := os.path.dirname(path))
 
     def _name(self, session: Peer, path: str) -> None:
@@ -155,7 +170,11 @@ class SharedFiles:
         source = self.work.source_of(path)
         if session.source.name_of(os.path.realpath(path)):  # it has that, and no copy may lie out here
             return
-        if self._data and (source or path).startswith(self._data + "/"):
+        made = [it for it in self.work.made_elsewhere if f"{path}/".startswith(f"{it}/")]
+        if made and os.path.realpath(path) == path and not is_below(path, self.roots):
+            self._made.add(min(made))
+            self._tops |= {path}  # and it is foreign too, since the jail may be unable to make that path
+        elif self._data and (source or path).startswith(self._data + "/"):
             if self._gives_data(session, source or path):
                 if source:
                     self.work.own(path, with_content=True, whole=True)
@@ -178,6 +197,8 @@ class SharedFiles:
             self._has_news = True
             return
         path, changes = os.path.normpath(details[0]), details[1]
+        if changes and not self._is_shared(path):
+            session.rulings.add(f"what the module writes to {printable(path[:200])} stays in its jail")
         if path in self._foreign or is_below(path, self._foreign):  # noqa: SIM102
             if os.path.exists(path) or (changes and os.path.isdir(os.path.dirname(path))):
                 is_new_output = changes and path.startswith(self.work.path + "/")
@@ -186,13 +207,16 @@ class SharedFiles:
 
     def after(self, session: Peer, result: object) -> None:
         here = self._cwd or self.work.path
-        self._its_own.update(filter(None, (self._absolute(it, here) for it in _texts(result))))
+        self._its_own.update(self._paths(result, here))
         if not self._has_news:
             return
         self._has_news, changes, agreed = False, session.exchange("give_files"), self._copies.agreed
         size = sum(map(size_of, agreed.values()))
         try:
             for path, state in _checked(changes):
+                if not isinstance(state, bytes | bool):
+                    self._take_mode(session, path, state or 0)
+                    continue
                 size += size_of(state) - size_of(agreed.get(path))
                 if size > MAX_BYTES or len(agreed) > MAX_FILES:
                     raise ValueError(TOO_MUCH)
@@ -200,9 +224,20 @@ class SharedFiles:
         except (ValueError, OSError) as error:
             session.fail(Misbehaved(f"the untrusted module's files were refused: {error}"))
 
+    def _take_mode(self, session: Peer, path: str, mode: int) -> None:
+        """Nothing of the module's may be run out here, and no folder closed."""
+        content = self._copies.agreed.get(path)
+        if isinstance(content, bytes) and self._is_shared(path) and self._copies.state(path) == content:
+            self._copies.set_mode(path, mode & 0o664)
+            if mode & 0o100 and not content.startswith(b"\x7fELF"):
+                session.rulings.add("a file that the module makes executable is not so outside its jail")
+
+    def _is_shared(self, path: str) -> bool:
+        return path in self._made or is_below(path, self.roots) or is_below(path, self._made)
+
     def _take(self, session: Peer, path: str, state: State) -> None:
         copies, name = self._copies, printable(path.removeprefix(self.work.path + "/"))
-        if not is_below(path, self.roots) or path == self.work.path or "__pycache__" in path:
+        if not self._is_shared(path) or path == self.work.path or "__pycache__" in path:
             return
         if path.endswith(_CODE):
             session.rulings.add(f"the module's {name} stays in its jail, because Python could import it")
@@ -218,7 +253,8 @@ class SharedFiles:
             if not isinstance(state, bytes) or not os.path.isfile(path):
                 return
             act = f"writes {name if source else os.path.basename(path)}"
-            if not (path in self._named or is_below(path, self._named) or _as_the_reference(session, act)):
+            named = {it for it in self._named if it.startswith(self.work.path + "/")}
+            if not (path in named or is_below(path, named) or _as_the_reference(session, act)):
                 session.refusals.add(_UNNAMED.format(name))
                 return
         if source:
@@ -246,10 +282,10 @@ def _data_files(top: str) -> Iterable[str]:
 
 
 def _checked(changes: Any) -> Changes:
-    if type(changes) is not tuple or len(changes) > 4 * MAX_FILES:
+    if type(changes) is not tuple or len(changes) > 6 * MAX_FILES:
         raise ValueError("they are no list of files")
     for change in changes:
         path, state = change if type(change) is tuple else ()
-        if type(path) is not str or type(state) not in (bytes, bool) or os.path.abspath(path) != path:
+        if type(path) is not str or type(state) not in (bytes, bool, int) or os.path.abspath(path) != path:
             raise ValueError("one is no file")
     return changes

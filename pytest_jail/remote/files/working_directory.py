@@ -18,6 +18,7 @@ from pytest_jail.remote.listening import listening
 
 __builtins__ = UNPATCHED
 __tracebackhide__ = True
+_MAKING = ("open", "os.mkdir", "sqlite3.connect")
 _chdir, _getcwd = os.chdir, os.getcwd
 
 
@@ -36,6 +37,8 @@ class WorkingDirectory:
         #: The links that are left, each with what it leads to. None until the first use.
         self._links: dict[str, str] | None = None
         self._appended: set[str] = set()
+        #: The new files and folders that tests have made outside it.
+        self.made_elsewhere: set[str] = set()
         #: Where the tests were last.
         self._last = path
         #: Whether a test may have changed a file in it.
@@ -114,6 +117,10 @@ class WorkingDirectory:
         for given in arguments[: 1 + (event == "os.rename")]:
             path = os.path.normpath(os.path.join(current_directory(), os.fsdecode(given)))
             if not path.startswith(self.path + "/"):
+                is_emptied = event == "open" and arguments[2] & os.O_TRUNC and os.path.isfile(path)
+                is_temporary = path.startswith(os.path.dirname(self.path))
+                if event in _MAKING and not is_temporary and (is_emptied or not os.path.lexists(path)):
+                    self.made_elsewhere.add(path)
                 continue
             self.is_used, source = True, self.source_of(path)
             if event == "open" and arguments[2] & os.O_APPEND and self._is_kept:

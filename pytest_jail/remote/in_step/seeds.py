@@ -63,7 +63,7 @@ class Seeds:
                 del self._passed[generator]
 
 
-def _seed(generator: str, seed: Callable[..., None], *args: object, **kwargs: object) -> None:
+def _seed(generator: str, seed: Callable[..., None], /, *args: object, **kwargs: object) -> None:
     seed(*args, **kwargs)
     is_meant = next(iter((*args, *kwargs.values())), None) is not None and runs_callers_code(sys._getframe(2))
     for seeds in _watching:

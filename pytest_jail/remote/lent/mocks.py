@@ -75,6 +75,10 @@ def stand_in(
             raise AttributeError(name)
         return ask("get", name, None)
 
+    def put(self: object, name: str, value: object) -> None:
+        """A library may set a private attribute of whatever it finds, as pyplot does."""
+        object.__setattr__(self, name, value) if name.startswith("_") else ask("set", name, None, value)
+
     namespace = {it: method(it) for it in special_names}
-    namespace |= {"__getattr__": get, "__setattr__": lambda self, name, value: ask("set", name, None, value)}
+    namespace |= {"__getattr__": get, "__setattr__": put}
     return type(name, (), namespace | {"__module__": "caller"})()

@@ -107,7 +107,11 @@ class Processes:
         process = self._all[self._start(("/bin/sh", "-c", command), streams, (None, (), -1))]
         status, output, _ = process.finish(None, (1,), None, most)
         changes = copies.changes([here]) if status == 0 else ()
-        return status, output, tuple((path[len(here) + 1 :], it) for path, it in changes if it is not True)
+        return (
+            status,
+            output,
+            tuple((path[len(here) + 1 :], it) for path, it in changes if it is False or type(it) is bytes),
+        )
 
 
 def _run_script(function: str, name: str, argv: tuple[str, ...] | None, keywords: Any) -> object:

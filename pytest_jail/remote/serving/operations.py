@@ -1,6 +1,7 @@
 """Inside the jail: the requests that need nothing of the server's state."""
 
 import copy
+import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -49,6 +50,12 @@ def _take(iterator: Iterator[object], most: int) -> object:
     return tuple(items), None
 
 
+def _pyplot(name: str, *rest: Any) -> object:
+    if name == "close" and "matplotlib.pyplot" not in sys.modules:
+        return None
+    return call(getattr(importlib.import_module("matplotlib.pyplot"), name), *rest)
+
+
 def _docstrings(target: Any, name: str | None, recurse: bool, exclude_empty: bool) -> object:
     import doctest
 
@@ -84,6 +91,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "public": _public_names,
     "exit": _exit_context,
     "take": _take,
+    "pyplot": _pyplot,
     "docstrings": _docstrings,
     "example_scope": _ExampleScope,
     "example": _ExampleScope.run,
