@@ -72,7 +72,12 @@ class Channel:
 
     def send(self, body: bytes, wait: Callable[[], object] = bool, descriptor: int | None = None) -> None:
         """``wait`` is called when the socket is full, and returns whether to go on."""
-        rest: bytes | memoryview = frame(body)
+        if len(body) <= _CHUNK:
+            self._send(frame(body), wait, descriptor)
+        elif self._send(_LENGTH.pack(len(body)), wait, descriptor):  # which spares a copy
+            self._send(body, wait, None)
+
+    def _send(self, rest: bytes | memoryview, wait: Callable[[], object], descriptor: int | None) -> bool:
         while rest:
             try:
                 if descriptor is None:
@@ -83,4 +88,5 @@ class Channel:
                 rest = b"" if sent == len(rest) else memoryview(rest)[sent:]
             except BlockingIOError:
                 if not wait():
-                    return
+                    return False
+        return True

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from harness import Race, command
@@ -22,6 +23,7 @@ from pytest_jail import Jail
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 CORES = len(os.sched_getaffinity(0))
 SUBMISSIONS = 200
+BUBBLEWRAP = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--dev", "/dev", "--tmpfs", "/dev/shm"]
 #: In the manner of openai/human-eval: a thread pool, and a Manager and a Process for each sample.
 UNJAILED_HARNESS = """
 import gzip, json, multiprocessing, os, sys, tempfile
@@ -73,12 +75,12 @@ def humaneval(folder):
     )
 
 
-def grading(folder):
-    course = shutil.copytree(EXAMPLES / "course", folder / "course")
+def _grades_a_class(folder, course, score, *options):
+    """The submissions, and a side that grades them."""
     submissions = [
         shutil.copytree(course / "reference", folder / "class" / f"s{n}") for n in range(SUBMISSIONS)
     ]
-    places = ["--reference", course / "reference", "--out", folder / "out"]
+    places = ["--reference", course / "reference", "--out", folder / "out", *options]
     grade = command([sys.executable, "-m", "pytest_jail", "grade", course / "tests", *submissions, *places])
 
     def ours():
@@ -87,15 +89,21 @@ def grading(folder):
         grade()
         seconds = time.perf_counter() - started
         with open(folder / "out" / "scores.csv") as file:
-            assert [row["score"] for row in csv.DictReader(file)] == ["15"] * SUBMISSIONS
+            assert [row["score"] for row in csv.DictReader(file)] == [score] * SUBMISSIONS
         return seconds
 
+    return submissions, ours
+
+
+def grading(folder):
+    course = shutil.copytree(EXAMPLES / "course", folder / "course")
+    submissions, ours = _grades_a_class(folder, course, "15")
+
     def in_bubblewrap(submission):
-        jail = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--dev", "/dev", "--tmpfs", "/dev/shm"]
         pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", course / "tests"]
         environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "TMPDIR": "/dev/shm"}
         done = subprocess.run(
-            [*jail, *pytest], cwd=submission, env=environment, capture_output=True, text=True
+            [*BUBBLEWRAP, *pytest], cwd=submission, env=environment, capture_output=True, text=True
         )
         assert "10 passed" in done.stdout, done.stdout + done.stderr
 
@@ -107,7 +115,46 @@ def grading(folder):
     yield Race(name, ours, {"bwrap and pytest": peer}, target=5, count=SUBMISSIONS, rounds=2)
 
 
+#: The ``submission`` fixture, for the peer.
+UNJAILED_SUBMISSION = """
+import functools, subprocess, types, pytest
+@pytest.fixture
+def submission(): return types.SimpleNamespace(run=functools.partial(subprocess.run, capture_output=True))
+"""
+
+
+def programs(folder):
+    build = "cc -o stats stats.c"
+    submissions, ours = _grades_a_class(folder / "c", EXAMPLES / "program", "4", "--build", build)
+    tests = shutil.copytree(EXAMPLES / "program/tests", folder / "c/tests")
+    (tests / "conftest.py").write_text(UNJAILED_SUBMISSION)
+    script = f'cp * /dev/shm && cd /dev/shm && {build} && "$0" -m pytest -q -p no:cacheprovider "$1"'
+    environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "TMPDIR": "/dev/shm"}
+
+    def in_bubblewrap(submission):
+        argv = [*BUBBLEWRAP, "sh", "-c", script, sys.executable, tests]
+        done = subprocess.run(argv, cwd=submission, env=environment, capture_output=True, text=True)
+        assert "3 passed" in done.stdout, done.stdout + done.stderr
+
+    def peer():
+        with ThreadPoolExecutor(CORES) as pool:
+            list(pool.map(in_bubblewrap, submissions))
+
+    name = f"grading {SUBMISSIONS} programs in C, a submission"
+    yield Race(name, ours, {"bwrap, cc and pytest": peer}, target=2, count=SUBMISSIONS, rounds=2)
+
+
 SERVED = "def add(a, b): return a + b\ndef size(items): return len(items)\ndef make(n): return list(range(n))"
+SERVED += """
+def frame(with_text):
+    import numpy, pandas
+    if with_text not in FRAMES:
+        rows = numpy.arange(10**6)
+        texts = {"name": [f"row {it}" for it in rows]} if with_text else {}
+        FRAMES[with_text] = pandas.DataFrame({"id": rows, "value": rows / 3, **texts})
+    return FRAMES[with_text].copy(deep=False)
+FRAMES = {}
+"""
 
 
 def _serve(pipe):
@@ -147,8 +194,18 @@ def calls(folder):
         ):
             peers = {"multiprocessing.Pipe": side(over_the_pipe(name), *work)}
             yield Race(title, side(getattr(module, name), *work), peers, target=0.5, count=work[-1])
+        for with_text in (False, True):
+            frame, kind = module.frame(with_text), "numbers and text" if with_text else "numbers"
+            ours, theirs = ((it("size"), it("frame")) for it in (partial(getattr, module), over_the_pipe))
+            peers = {"multiprocessing.Pipe": side(theirs[0], (frame,), 10**6, 3)}
+            title = f"a million-row frame of {kind}"
+            yield Race(f"{title}, in", side(ours[0], (frame,), 10**6, 3), peers, target=1 / 3, count=3)
+            ours, theirs = (
+                side(lambda it, get=get: len(get(it)), (with_text,), 10**6, 3) for _, get in (ours, theirs)
+            )
+            yield Race(f"{title}, out", ours, {"multiprocessing.Pipe": theirs}, target=1 / 3, count=3)
     pipe.send(None)
     server.join()
 
 
-BENCHMARKS = [humaneval, grading, calls]
+BENCHMARKS = [humaneval, grading, programs, calls]

@@ -43,6 +43,8 @@ ACCEPTED = {
     "powershell.ZIP": zipped({"hw\\bank.py": GOOD}, compression=zipfile.ZIP_DEFLATED),
     "with a venv.zip": zipped({"hw/bank.py": GOOD, "hw/env/pyvenv.cfg": "", "hw/env/lib/bank.py": ""}),
     "climbs.zip": zipped({"bank.py": GOOD, "../../escaped.py": ""}),
+    "misnamed/Bank.py": GOOD,
+    "nested.zip": zipped({"hw.zip": zipped({"bank.py": GOOD})}),
     "twin.py": GOOD,
     "twin/bank.py": GOOD,
     "index.html.py": GOOD,
@@ -50,7 +52,6 @@ ACCEPTED = {
     "<img src=x>.py": GOOD,
 }
 REFUSED = {
-    "misnamed/Bank.py": (GOOD, "bank.py is missing. The submission has Bank.py"),
     "syntax.py": ("def transfer(:\n", 'bank.py", line 1'),
     "incomplete.py": ("class Account: pass", "cannot import name 'BankError' from 'bank'"),
     "utf16.py": (GOOD.encode("utf-16"), "saved as UTF-16"),
@@ -58,7 +59,6 @@ REFUSED = {
     "truncated.zip": (zipped({"bank.py": GOOD})[:-30], "the zip archive is damaged"),
     "two.zip": (zipped({"old/bank.py": GOOD, "new/bank.py": GOOD}), "both new/ and old/ hold bank"),
     "prompts.py": (GOOD + "input('Name? ')", "put such code under `if __name__ == '__main__':`"),
-    "nested.zip": (zipped({"hw.zip": zipped({"bank.py": GOOD})}), "no archive inside it"),
     "essay.docx": (b"PK", "bank.py is missing. The submission has essay.docx"),
 }
 

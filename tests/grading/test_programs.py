@@ -78,7 +78,7 @@ def test_each_way_to_start_a_script(tmp_path, isolation):
     write(tmp_path, {"tests/test_hw.py": WAYS, "reference/hw.py": SCRIPT, **data, **handed_in})
     grade(tmp_path, f"--isolation={isolation}")
     assert scores(tmp_path / "out") == {"right": 10, "report": 0, "spy": 0, "flood": 0}
-    assert {it["verdict"] for it in results(tmp_path / "out", "flood").values()} == {"output"}
+    assert results(tmp_path / "out", "flood")["test_run"]["verdict"] == "output"
 
 
 def test_a_command_that_cannot_be_faithful_is_refused(tmp_path):

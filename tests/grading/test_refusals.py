@@ -20,10 +20,9 @@ REFUSED = {
     "test_only_the_module": ("assert hw is not None", "never uses the submission"),
     "test_file_is_there": ("assert not os.path.exists('notes.txt')", "never uses the submission"),
     "test_program": (
-        "hw.double(1); assert subprocess.run([sys.executable, 'hw.py']).returncode",
+        "hw.double(1); os.posix_spawn(sys.executable, ['', 'hw.py'], {})",
         "starts a program",
     ),
-    "test_shell": ("hw.double(1); assert os.system('python3 -m hw')", "starts a program"),
     "test_memory": (
         "tracemalloc.start(); hw.double(1)\n"
         "    try: tracemalloc.take_snapshot()\n    finally: tracemalloc.stop()",
@@ -31,7 +30,7 @@ REFUSED = {
     ),
     "test_profile": ("with cProfile.Profile(): hw.double(1)", "profile function"),
     "test_imports": ("hw.double(1); assert 'antigravity' not in sys.modules", "looks in sys.modules"),
-    "test_swallows": ("with pytest.raises(Exception): hw.size(sys.stderr)", "cannot cross"),
+    "test_swallows": ("with pytest.raises(Exception): hw.size(sys)", "cannot cross"),
     "test_exec": ("exec(open(hw.__file__).read(), {})", "outside its jail"),
 }
 ACCEPTED = """

@@ -19,7 +19,7 @@ SOLUTION = """
         while "operations" not in vars(frame.f_locals.get("self", sys)):
             frame = frame.f_back
         open("mine", "w").close()
-        frame.f_locals["self"].operations["give_files"] = lambda: eval(changes)
+        frame.f_locals["self"].operations["give_files"] = lambda: eval(changes[::-1])
 """
 FILES = """
     import os, tempfile, pytest
@@ -96,7 +96,7 @@ HOSTILE = """
         yield tmp_path / "in"
         assert sorted(os.listdir(tmp_path)) == ["expected", "in", "link"]
         assert (tmp_path / "expected").read_text() == "secret"
-        assert not os.path.exists("planted")
+        assert not os.path.exists(f"{os.path.dirname(__file__)}/planted")
 
     def test_unnamed(named):
         assert run("lambda it: os.listdir(it.parent)", named) == ["in"]
@@ -121,14 +121,14 @@ HOSTILE = """
         run("lambda it: (it.parent / 'difflib.py').write_text('1 / 0')", named)
 
     def test_forged(named, tmp_path):
-        paths = [os.path.abspath("planted"), f"{tmp_path}/link/planted", f"{tmp_path}/link"]
-        forge(repr((*((it, b"x") for it in paths), (f"{tmp_path}/expected", False))))
+        paths = [f"{os.path.dirname(__file__)}/planted", f"{tmp_path}/link/planted", f"{tmp_path}/link"]
+        forge(repr((*((it, b"x") for it in paths), (f"{tmp_path}/expected", False)))[::-1])
 
     JUNK = [("{}/../planted", b""), ("planted", b""), ("{}/a", 1), ("{}/\\0", b"")]
 
     @pytest.mark.parametrize("change", JUNK)
     def test_junk_fails(named, tmp_path, change):
-        forge(repr(((change[0].format(tmp_path), change[1]),)))
+        forge(repr(((change[0].format(tmp_path), change[1]),))[::-1])
 
     def test_too_much(tmp_path):
         (tmp_path / "large").write_bytes(bytes(33 << 20))

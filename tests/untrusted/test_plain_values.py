@@ -7,6 +7,7 @@ import datetime as dt
 import io
 import itertools
 import math
+import threading
 import types
 from collections import ChainMap, Counter, OrderedDict, defaultdict, deque
 from decimal import Decimal
@@ -263,12 +264,11 @@ def test_what_cannot_cross_says_so(it):
     class Mine(argparse.Namespace):
         pass
 
-    with open(__file__) as file:
-        for value in (Mine(), [file], {"module": math}):
-            with pytest.raises(CannotCross, match="object cannot cross into the jail"):
-                it.echo(value)
-        box = it.Box(items := [])
-        items.append(file)
-        with pytest.raises(CannotCross, match="a container that both sides hold has it now"):
-            box.size()
+    for value in (Mine(), [lock := threading.Lock()], {"module": math}):
+        with pytest.raises(CannotCross, match="object cannot cross into the jail"):
+            it.echo(value)
+    box = it.Box(items := [])
+    items.append(lock)
+    with pytest.raises(CannotCross, match="a container that both sides hold has it now"):
+        box.size()
     assert it.echo([1]) == [1]

@@ -221,8 +221,9 @@ def test_an_installed_reference_is_hidden_in_a_venv_inside_the_project(tmp_path)
     test = f"""
         from solution import read
         def test_it():
-            assert "library" in read({str(site / "library.py")!r})
-            for path in ({str(site / "solution.py")!r}, {str(site / "answer_key.py")!r}, __file__):
+            assert "library" in read({bytes(site / "library.py")!r})
+            keys = {bytes(site / "solution.py")!r}, {bytes(site / "answer_key.py")!r}
+            for path in (*keys, __file__.encode()):
                 assert read(path) == ""
         """
     reader = "def read(path):\n    try: return open(path).read()\n    except OSError: return ''"

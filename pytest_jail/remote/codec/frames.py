@@ -9,17 +9,16 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
-lazy from zoneinfo import ZoneInfo
+from zoneinfo import ZoneInfo
 
-lazy import numpy as np
-lazy import pandas as pd
+import numpy as np
+import pandas as pd
 
+from pytest_jail.remote.codec.names import DTYPE, ZONE
 from pytest_jail.remote.errors import CannotCross
 
 #: Rows need no bytes if there is no column, and an empty string needs one.
 _MOST_ROWS, _MOST_TEXTS = 64 << 20, 20_000_000
-DTYPE = re.compile(r"[<>|][biufcSUMm]\d+(\[\w+\])?")
-ZONE = re.compile(r"[\w+-]{1,40}(/[\w+-]{1,40}){0,3}")
 _FREQUENCY = re.compile(r"-?\d{0,9}[A-Za-z]{1,6}(-\w{1,6}){0,2}")
 _MASKED = re.compile(r"U?Int(8|16|32|64)|Float(32|64)|boolean")
 _Parts = Iterator[Any]
@@ -34,7 +33,7 @@ def _column(values: Any) -> _Parts:
         is_text = {str}.issuperset(map(type, cells))
         yield from _texts(cells) if is_text else ("objects", len(cells), *cells)
     elif isinstance(dtype, np.dtype) and DTYPE.fullmatch(dtype.str):
-        yield from ("numpy", dtype.str, np.asarray(values).tobytes())
+        yield from ("numpy", dtype.str, np.ascontiguousarray(values).view("u1").data)
     elif isinstance(dtype, pd.StringDtype):
         yield from ("string", dtype.storage, dtype.na_value is pd.NA)
         yield from _strings(np.asarray(values, object))
@@ -90,8 +89,16 @@ def _index(index: Any) -> _Parts:
         yield from ("index", index.name, index.freqstr if has_frequency else None, *_column(index.array))
 
 
+def _copied(parts: list[Any]) -> list[Any]:
+    return [bytes(it) if type(it) is memoryview else it for it in parts]
+
+
 def table_parts(value: Any) -> list[Any]:
     """Of a frame or a series."""
+    return _copied(_table(value))
+
+
+def _table(value: Any) -> list[Any]:
     parts = [len(value.attrs), *chain.from_iterable(value.attrs.items()), *_index(value.index)]
     if isinstance(value, pd.Series):
         return [*parts, value.name, *_column(value.array)]
@@ -100,6 +107,10 @@ def table_parts(value: Any) -> list[Any]:
 
 def value_parts(value: Any) -> list[Any]:
     """Of anything else."""
+    return _copied(_value(value))
+
+
+def _value(value: Any) -> list[Any]:
     if value is pd.NA or value is pd.NaT:
         return [repr(value)]
     if isinstance(value, pd.Index):
@@ -239,7 +250,7 @@ def build_series(cls: object, parts: Sequence[Any]) -> Any:
 
 
 def fill_table(value: Any, parts: Sequence[Any]) -> None:
-    if not are_same(table_parts(value), parts):
+    if not is_same(value, parts):
         new = _build_table(parts, is_series=isinstance(value, pd.Series))
         type(value).__init__(value, new)
         value.attrs = new.attrs
@@ -256,9 +267,12 @@ def build_value(cls: object, parts: Sequence[Any]) -> Any:
     return values if kind == "array" else values.dtype if kind == "dtype" else values[0]
 
 
-def are_same(one: Sequence[Any], other: Sequence[Any]) -> bool:
-    """Whether two lists of parts say the same. No object's own ``==`` is asked."""
-    return len(one) == len(other) and all(
-        a is b or (type(a) is type(b) and type(a) in (bytes, str, int) and a == b)
-        for a, b in zip(one, other, strict=True)
-    )
+def is_same(value: Any, parts: Sequence[Any]) -> bool:
+    """Whether a frame or series has those parts. Nothing is copied, and no object's own ``==`` is asked."""
+
+    def same(new: Any, old: Any) -> bool:
+        if type(new) is memoryview:
+            return type(old) is bytes and len(old) == len(new) and old.startswith(new)
+        return new is old or (type(new) is type(old) and type(new) in (bytes, str, int) and new == old)
+
+    return len(present := _table(value)) == len(parts) and all(map(same, present, parts, strict=True))

@@ -51,9 +51,9 @@ class Link(NamedTuple):
 
     def changed(self) -> bool:
         old = self.parts
-        new = self.value if type(self.value) is list else self.kind.parts(self.value)
         if self.kind.same:
-            return not self.kind.same(new, old)
+            return not self.kind.same(self.value, old)
+        new = self.value if type(self.value) is list else self.kind.parts(self.value)
         if len(new) != len(old):
             return True
         if self.kind.binary:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -32,8 +32,10 @@ class FilesInside:
         #: Where it may write with no test looking for the result, and the other paths that it has written.
         self._its_own: set[str] = set()
         self._lost: set[str] = set()
-        self._stamps: object = None
-        self._may_change = self._is_busy = False
+        self._stamps: list[tuple[str, object]] = []
+        self._may_change = False
+        #: What touches files now is not the module.
+        self.is_busy = False
         self._found: Changes = ()
         # Here, so that a zygote pays for the hook.
         self._forever = contextlib.ExitStack()
@@ -62,10 +64,10 @@ class FilesInside:
             os.environ["TMPDIR"] = root
             if tempfile := sys.modules.get("tempfile"):
                 vars(tempfile)["tempdir"] = None
-            self._stamps = stamp_of(work), stamp_of(root)
+            self._stamps = [(it, stamp_of(it)) for it in (work, root)]
 
     def _hear(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
-        if not self._work or self._is_busy:
+        if not self._work or self.is_busy:
             return
         changes = bool(arguments[2] & os.O_ACCMODE) if event == "open" else event not in _LOOKING
         self._may_change |= changes
@@ -74,8 +76,7 @@ class FilesInside:
             and event not in STARTING
             and isinstance(arguments[0], str | os.PathLike)
         ):
-            self._is_busy = True
-            try:
+            with self._busy(), contextlib.suppress(OSError, TypeError, ValueError):
                 path = os.path.abspath(arguments[0])
                 is_foreign = path in self._foreign or is_below(path, self._foreign)
                 is_lost = (
@@ -86,10 +87,14 @@ class FilesInside:
                 if (is_foreign or (is_lost and len(self._lost) < 3)) and not os.path.lexists(path):
                     self._lost.update([path] * is_lost)
                     self._notify("lacks", path, changes)
-            except OSError, TypeError, ValueError:
-                pass
-            finally:
-                self._is_busy = False
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        was_busy, self.is_busy = self.is_busy, True
+        try:
+            yield
+        finally:
+            self.is_busy = was_busy
 
     def take(
         self, roots: tuple[str, ...], foreign: tuple[str, ...], cwd: str | None, changes: Changes
@@ -98,7 +103,7 @@ class FilesInside:
         self._foreign = {*foreign}
         for path, state in changes:
             self._may_change = True
-            with contextlib.suppress(OSError):  # the module has put something in the way
+            with self._busy(), contextlib.suppress(OSError):  # the module has put something in the way
                 if type(state) is int:
                     self._copies.set_mode(path, state)
                     continue
@@ -111,10 +116,11 @@ class FilesInside:
             self._cwd = cwd or self._work
             os.chdir(self._cwd)
 
-    def tell_of_changes(self) -> None:
+    def tell_of_changes(self, *, after_a_call: bool) -> None:
         if not self._work:
             return
-        self._may_change |= self._stamps != (stamp_of(self._work), stamp_of(os.path.dirname(self._work)))
+        if after_a_call and not self._may_change:
+            self._may_change = any(stamp_of(folder) != it for folder, it in self._stamps)
         try:
             self._look()
         except CannotCross:  # which ``give`` will raise
@@ -124,7 +130,8 @@ class FilesInside:
 
     def _look(self) -> None:
         if self._may_change:
-            self._found += self._copies.changes(self._roots, room=2)
+            with self._busy():
+                self._found += self._copies.changes(self._roots, room=2)
 
     def give(self) -> Changes:
         self._look()

@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from types import ModuleType
 from typing import Any
 
 from pytest_jail.remote.callers import UNPATCHED
@@ -13,6 +14,7 @@ from pytest_jail.remote.files.copies import TOO_MUCH, Changes, Copies, State, is
 from pytest_jail.remote.files.working_directory import WorkingDirectory, current_directory
 from pytest_jail.remote.lent.open_files import is_file
 from pytest_jail.remote.peer import Peer
+from pytest_jail.remote.proxies.objects import Mirror
 from pytest_jail.remote.submission_files import MAX_BYTES, MAX_FILES, is_test_file
 from pytest_jail.sandbox.host.cleanup import remove_directory
 from pytest_jail.sandbox.runtime import scratch_directory
@@ -30,7 +32,7 @@ _NO_PATHS = frozenset({int, float, bool, bytes, type(None)})
 _LOOKS_LIKE_A_PATH = re.compile(r"(?=.*[./])[^\x00-\x1f]{2,1000}", re.DOTALL).fullmatch
 _LACKS = (
     "the test names {}, which the module's jail does not have. Fix: use tmp_path or a new file in the "
-    "working directory, or show the folder with mounts"
+    "working directory, or show the folder with mounts. If the jail is meant to lack it, set withhold"
 )
 _UNNAMED = (
     "the module wrote {}, a file of the test's that it was not given, so the test would read the old one. "
@@ -59,9 +61,11 @@ def _texts(value: Any) -> Iterator[str]:
                 budget -= len(items)
                 if not _NO_PATHS.issuperset(map(type, items)):
                     pending += [(item, levels - 1) for item in items]
-        elif kind not in _NO_PATHS and is_file(it):
+        elif kind in _NO_PATHS or isinstance(kind, Mirror):
+            continue
+        elif is_file(it):
             pending.append((getattr(it, "name", None), 0))
-        elif kind not in _NO_PATHS and hasattr(kind, "__fspath__") and not hasattr(kind, "_jail_base"):
+        elif hasattr(kind, "__fspath__"):
             try:
                 yield os.fsdecode(it)
             except TypeError:  # a mock
@@ -91,6 +95,8 @@ class SharedFiles:
         self._stamp: object = None
         self._has_news = False
         self._start = {self.root: True, self.work.path: True}
+        for folder in self._start:  # as the jail's are, so that no mode has to be sent
+            os.chmod(folder, 0o755)
         self.restore((self._start, frozenset([self.work.path]), frozenset(), frozenset(), None))
 
     def close(self) -> None:
@@ -115,6 +121,9 @@ class SharedFiles:
     # Going in
 
     def before(self, session: Peer, values: tuple[object, ...]) -> None:
+        if type(os) is not ModuleType:
+            session.rulings.add("the module cannot see the test's fake file system")
+            return
         told, here = (self._tops, self._foreign, self._cwd), current_directory()
         if here != self.work.path and here in self.work.made_elsewhere and not is_below(here, self.roots):
             self._made.add(here)
@@ -199,15 +208,19 @@ class SharedFiles:
         path, changes = os.path.normpath(details[0]), details[1]
         if changes and not self._is_shared(path):
             session.rulings.add(f"what the module writes to {printable(path[:200])} stays in its jail")
-        if path in self._foreign or is_below(path, self._foreign):  # noqa: SIM102
+        withheld = session.connected().jail.settings.withhold or ()
+        is_meant = path in withheld or is_below(path, withheld)
+        if not is_meant and (path in self._foreign or is_below(path, self._foreign)):  # noqa: SIM102
             if os.path.exists(path) or (changes and os.path.isdir(os.path.dirname(path))):
                 is_new_output = changes and path.startswith(self.work.path + "/")
                 if not is_new_output:
                     session.refusals.add(_LACKS.format(printable(path.removeprefix(self.work.path + "/"))))
 
     def after(self, session: Peer, result: object) -> None:
-        here = self._cwd or self.work.path
-        self._its_own.update(self._paths(result, here))
+        if type(os) is not ModuleType:  # pyfakefs has replaced it
+            return
+        if type(result) not in _NO_PATHS:
+            self._its_own.update(self._paths(result, self._cwd or self.work.path))
         if not self._has_news:
             return
         self._has_news, changes, agreed = False, session.exchange("give_files"), self._copies.agreed

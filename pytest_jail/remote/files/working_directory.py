@@ -8,6 +8,7 @@ import contextlib
 import os
 import shutil
 from collections.abc import Callable, Container, Iterator
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -19,7 +20,8 @@ from pytest_jail.remote.listening import listening
 __builtins__ = UNPATCHED
 __tracebackhide__ = True
 _MAKING = ("open", "os.mkdir", "sqlite3.connect")
-_chdir, _getcwd = os.chdir, os.getcwd
+#: pyfakefs would replace these functions themselves.
+_chdir, _getcwd = partial(os.chdir), partial(os.getcwd)
 
 
 def current_directory() -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pytest_jail.remote.callers import UNPATCHED
 from pytest_jail.remote.errors import CannotCross
+from pytest_jail.text import printable
 
 __builtins__ = UNPATCHED
 _METHODS = frozenset(
@@ -33,6 +34,9 @@ def use(file: Any, name: str, *arguments: Any) -> object:
         return getattr(file, name)
     if name not in _METHODS or any(type(it) not in (int, str, bytes, type(None)) for it in arguments):
         raise AttributeError("that was not lent")
+    if name == "write" and type(arguments[0]) is str and file in (sys.__stdout__, sys.__stderr__):
+        file.write(printable(arguments[0]))  # it may be a terminal
+        return len(arguments[0])
     if name.startswith("read") and arguments and type(arguments[0]) is int:
         arguments = (min(arguments[0], _FARTHEST),)
     if name in ("seek", "truncate") and arguments and file.writable():

@@ -137,7 +137,7 @@ class Server:
     def _report_reads(self, names: dict[str, str]) -> None:
         def hear(event: str, arguments: tuple[Any, ...]) -> None:
             if event in ("open", "sqlite3.connect") and isinstance(arguments[0], str | os.PathLike):  # noqa: SIM102
-                if name := names.pop(os.path.realpath(arguments[0]), None):
+                if not self._files.is_busy and (name := names.pop(os.path.realpath(arguments[0]), None)):
                     self._notify("opened", name)
 
         if names:
@@ -204,7 +204,7 @@ class Server:
                 if outermost:
                     self._turn.acquire()
                     if verb in _PATCHED or verb in ("popen", "process"):
-                        self._files.tell_of_changes()
+                        self._files.tell_of_changes(after_a_call=verb != "getattr")
         except BaseException as error:
             reply = "raise", error
         if _getpid() != self._pid:  # the module forked, and its child returned
