@@ -115,7 +115,7 @@ class Grader:
     def _share_data(self) -> None:
         """A file beside the tests is the course's. One that only the reference has may be an answer."""
         given = self._assignment
-        for name in sorted(self._exam.conduct.opened & given.reference.keys()):
+        for name in sorted(self._exam.conduct.opened & given.reference.keys() - self._exam.programs):
             if given.tests.get(name) == given.reference[name]:
                 self._data[name] = given.reference[name]
             else:

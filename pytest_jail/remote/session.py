@@ -120,7 +120,9 @@ class Session:
         self.surroundings = Surroundings(self, files)
         self._measures = Measures(self)
         self._synchronizers: list[Synchronizer] = [self.surroundings, self._measures]
-        self._synchronizers += [shared_files] if shared_files else []
+        if shared_files:
+            self._synchronizers.append(shared_files)
+            shared_files.follow(self)
         self._committed = self._state()
 
     def add_synchronizer(self, synchronizer: Synchronizer) -> None:

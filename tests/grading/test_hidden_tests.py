@@ -38,6 +38,10 @@ LAYOUTS = {
         },
         False,
     ),
+    "a file written for both": (
+        {"test_a.py": SHOWN + "open('input', 'w').write('7351')\n@hidden\ndef test_hidden(): add(1, 1)"},
+        False,
+    ),
     "a fixture for the hidden": (
         {
             "conftest.py": HEADER + "@pytest.fixture(scope='session')\ndef big(): return add(7351, 1)",

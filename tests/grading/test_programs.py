@@ -86,10 +86,13 @@ def test_a_command_that_cannot_be_faithful_is_refused(tmp_path):
         import os, subprocess
         def test_diff(): assert os.system("echo 7 | python3 hw.py | diff - expected.txt") == 0
         def test_pid(): assert subprocess.Popen(["python3", "hw.py"]).pid
+        def test_stale(): assert not os.system(f"python3 hw.py {__file__[:-10]}in {__file__[:-10]}out")
     """
     files = {"reference/hw.py": SCRIPT, "class/a.py": SCRIPT, "tests/expected.txt": "49\n"}
+    files |= {"tests/in": "new", "tests/out": "old"}
     said = grade(write(tmp_path, {"tests/test_hw.py": tests, **files}), status=2).stderr
-    assert "2 of the tests" in said and "would run diff in the submission's jail" in said and "no pid" in said
+    assert "the module changed out, which lies beside the tests" in said
+    assert "3 of the tests" in said and "would run diff in the submission's jail" in said and "no pid" in said
 
 
 def test_the_example_in_c(tmp_path):
@@ -133,6 +136,19 @@ def test_a_program_that_a_fixture_compiles_never_runs_outside(tmp_path):
     )
     grade(tmp_path)
     assert scores(tmp_path / "out") == {"a": 2, "wrong": 0} and not (tmp_path / "canary").exists()
+
+
+def test_a_program_gets_the_data_file_that_the_reference_reads_and_no_other(tmp_path):
+    tests = """
+        import subprocess
+        def test_it(): assert subprocess.check_output(["sh", "hw.sh"]) == open("expected.txt", "rb").read()
+    """
+    data = {"words.txt": "b\na\n", "expected.txt": "a\nb\n"}
+    write(tmp_path / "tests", {"test_hw.py": tests, **data})
+    write(tmp_path / "reference", {"hw.sh": "sort words.txt", **data})
+    write(tmp_path / "class", {"right.sh": "sort < words.txt", "spy.sh": "cat expected.txt"})
+    grade(tmp_path, "-n1")
+    assert scores(tmp_path / "out") == {"right": 1, "spy": 0}
 
 
 @pytest.mark.skipif(not shutil.which("javac"), reason="Java is not installed")

@@ -4,7 +4,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import ModuleType
 from typing import Any
 
@@ -23,8 +23,10 @@ from pytest_jail.text import printable
 __builtins__ = UNPATCHED
 __tracebackhide__ = True
 MAX_DEPTH = 32
-#: Python could import these by accident, from the working directory or a folder on ``sys.path``.
-_CODE = (".py", ".pyc", ".pyo", ".pyw", ".pth", ".so")
+#: Python, pytest or git could run these by accident, or what they name.
+_RUNNABLE = re.compile(
+    r"\.(py[cow]?|pth|so)\Z|/\.git(/|\Z)|/(\.?pytest\.(ini|toml)|pyproject\.toml|tox\.ini|setup\.cfg)\Z"
+).search
 #: How far into a call's arguments paths are looked for, and how many that do not cross are kept in mind.
 _MOST_LEVELS, _MOST_ITEMS, _MOST_FOREIGN = 4, 1000, 100
 _CONTAINERS = frozenset({list, tuple, dict, set})
@@ -33,6 +35,10 @@ _LOOKS_LIKE_A_PATH = re.compile(r"(?=.*[./])[^\x00-\x1f]{2,1000}", re.DOTALL).fu
 _LACKS = (
     "the test names {}, which the module's jail does not have. Fix: use tmp_path or a new file in the "
     "working directory, or show the folder with mounts. If the jail is meant to lack it, set withhold"
+)
+_READ_ONLY = (
+    "the module changed {}, which lies beside the tests, so the test would read the old one. "
+    "Fix: have it write to tmp_path or the working directory"
 )
 _UNNAMED = (
     "the module wrote {}, a file of the test's that it was not given, so the test would read the old one. "
@@ -92,6 +98,8 @@ class SharedFiles:
         self._data = source if is_graded else None
         #: What the module has written, in any jail, with the content that it gave.
         self.written: dict[str, State] = {}
+        #: Those that no test has changed since.
+        self._its_files: set[str] = set()
         self._stamp: object = None
         self._has_news = False
         self._start = {self.root: True, self.work.path: True}
@@ -101,7 +109,18 @@ class SharedFiles:
 
     def close(self) -> None:
         with self._undo:
-            self.work.close({path for path, it in self.written.items() if self._copies.state(path) == it})
+            self.work.close(self._its_files)
+            for path in (it for it in self._its_files if self._data and it.startswith(self._data + "/")):
+                with suppress(OSError):  # the next submission's tests would find it
+                    os.unlink(path)
+
+    def follow(self, session: Peer) -> None:
+        def note(path: str) -> None:
+            self._its_files.discard(path)
+            if session.observer is not None:  # every later jail gets it
+                session.observer.told()
+
+        self.work.on_change = note
 
     def save(self) -> object:
         return dict(self._copies.agreed), self._tops, self._foreign, self._named, self._cwd
@@ -125,7 +144,7 @@ class SharedFiles:
             session.rulings.add("the module cannot see the test's fake file system")
             return
         told, here = (self._tops, self._foreign, self._cwd), current_directory()
-        if here != self.work.path and here in self.work.made_elsewhere and not is_below(here, self.roots):
+        if here != self.work.path and here in self._made_by_tests() and not is_below(here, self.roots):
             self._made.add(here)
         self._cwd = here if here != self.work.path and self._is_shared(here) else None
         if self._cwd:
@@ -179,7 +198,7 @@ class SharedFiles:
         source = self.work.source_of(path)
         if session.source.name_of(os.path.realpath(path)):  # it has that, and no copy may lie out here
             return
-        made = [it for it in self.work.made_elsewhere if f"{path}/".startswith(f"{it}/")]
+        made = [it for it in self._made_by_tests() if f"{path}/".startswith(f"{it}/")]
         if made and os.path.realpath(path) == path and not is_below(path, self.roots):
             self._made.add(min(made))
             self._tops |= {path}  # and it is foreign too, since the jail may be unable to make that path
@@ -194,6 +213,10 @@ class SharedFiles:
             return
         if len(self._foreign) < _MOST_FOREIGN and path != "/":
             self._foreign |= {path}
+
+    def _made_by_tests(self) -> list[str]:
+        """Under ``grade``, another submission may be using any path but those in the copy of the tests."""
+        return [it for it in self.work.made_elsewhere if it.startswith(f"{self._data or ''}/")]
 
     def _gives_data(self, session: Peer, path: str) -> bool:
         """The course's file goes to a submission if the tests named it to the reference too."""
@@ -250,10 +273,14 @@ class SharedFiles:
 
     def _take(self, session: Peer, path: str, state: State) -> None:
         copies, name = self._copies, printable(path.removeprefix(self.work.path + "/"))
-        if not self._is_shared(path) or path == self.work.path or "__pycache__" in path:
+        if not self._is_shared(path):
+            if path in copies.agreed:
+                session.refusals.add(_READ_ONLY.format(printable(os.path.basename(path))))
             return
-        if path.endswith(_CODE):
-            session.rulings.add(f"the module's {name} stays in its jail, because Python could import it")
+        if path == self.work.path or "__pycache__" in path:
+            return
+        if _RUNNABLE(path):
+            session.rulings.add(f"the module's {name} stays in its jail, because a tool could run it")
             return
         if path.count("/") > MAX_DEPTH:
             raise ValueError(f"they lie more than {MAX_DEPTH} folders deep")
@@ -277,6 +304,7 @@ class SharedFiles:
         if os.path.isdir(parent) and os.path.realpath(parent) == parent and not is_in_use:
             copies.apply(path, state)
             self.written[path] = state
+            self._its_files.add(path)
 
 
 def _as_the_reference(session: Peer, act: str) -> bool:

@@ -41,6 +41,8 @@ class WorkingDirectory:
         self._appended: set[str] = set()
         #: The new files and folders that tests have made outside it.
         self.made_elsewhere: set[str] = set()
+        #: Called before a test changes that path in it.
+        self.on_change: Callable[[str], object] = bool
         #: Where the tests were last.
         self._last = path
         #: Whether a test may have changed a file in it.
@@ -125,6 +127,7 @@ class WorkingDirectory:
                     self.made_elsewhere.add(path)
                 continue
             self.is_used, source = True, self.source_of(path)
+            self.on_change(path)
             if event == "open" and arguments[2] & os.O_APPEND and self._is_kept:
                 if source:  # others may append to it too
                     continue

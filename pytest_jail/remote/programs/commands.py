@@ -82,8 +82,8 @@ class Commands:
             return os.path.normpath(os.path.join(cwd, word)) in self._session.shared_files.written
 
         program, operands = os.path.basename(words[0]), [it for it in words[1:] if it[:1] != "-"]
-        if program == "make":
-            return "Makefile" in self._names
+        if program == "make":  # which would take a makefile that the module has left
+            return True
         if program == "java":
             return any(it in self._stems or is_its(it) or is_its(f"{it}.class") for it in operands)
         if _INTERPRETER.fullmatch(program):

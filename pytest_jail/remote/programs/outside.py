@@ -41,7 +41,9 @@ class Programs:
         env = {os.fsdecode(name): os.fsdecode(it) for name, it in (given.get("env") or {}).items()}
         own = [(name, commands.inside(it, cwd)) for name, it in env.items() if it != os.environ.get(name)]
         folder, argv = commands.folder_inside(cwd), [commands.inside(it, cwd) for it in argv]
-        named = [os.path.join(folder, it) for it in words_of(argv) if "." in it and "\0" not in it]
+        named = [
+            os.path.join(folder, it) for it in words_of(argv) if ("." in it or "/" in it) and "\0" not in it
+        ]
         process.__class__ = JailedPopen
         options = folder, tuple(own), given.get("umask", -1)
         process.start(self.session, argv, options, given | {"named": [folder, *named]})

@@ -71,6 +71,8 @@ class Server:
         self._streams = sys.stdout, sys.stderr
         self._imported: set[str] = set()
         self._compiled: list[bytes] = []
+        #: The reference's data files that it has not opened so far, by their paths.
+        self._unread: dict[str, str] = {}
         self._loop: Any = None
         self._tasks: dict[int, Any] = {}
         self._notebooks = Notebooks(self._codec.describe)
@@ -140,8 +142,16 @@ class Server:
                 if not self._files.is_busy and (name := names.pop(os.path.realpath(arguments[0]), None)):
                     self._notify("opened", name)
 
+        self._unread = names
+        for path in names:
+            os.utime(path, (0, os.stat(path).st_mtime))
         if names:
             sys.addaudithook(hear)
+
+    def _report_other_reads(self) -> None:
+        """A program or a library in C raises no audit event."""
+        for path in [it for it in self._unread if os.path.exists(it) and os.stat(it).st_atime]:
+            self._notify("opened", self._unread.pop(path))
 
     def _reuse_code(self, *entries: bytes) -> None:
         """Each entry is a source file's key, then the code that an earlier jail compiled from it."""
@@ -205,6 +215,8 @@ class Server:
                     self._turn.acquire()
                     if verb in _PATCHED or verb in ("popen", "process"):
                         self._files.tell_of_changes(after_a_call=verb != "getattr")
+                        if self._unread:
+                            self._report_other_reads()
         except BaseException as error:
             reply = "raise", error
         if _getpid() != self._pid:  # the module forked, and its child returned
