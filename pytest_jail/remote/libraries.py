@@ -18,7 +18,6 @@ def server_for(files: Mapping[str, bytes], names: Collection[str], conduct: Cond
     if conduct is None or conduct.learning:
         found = {it.decode() for name in files if name.endswith(".py") for it in _IMPORT.findall(files[name])}
         libraries = sorted(found | {"numpy.random"} if found else ())[:20]
-        libraries += ["pytest_jail.remote.codec.frames"] * ("pandas" in found)
         if conduct is not None:
             conduct.libraries = libraries
     else:

@@ -20,7 +20,7 @@ REFUSED = {
     "test_only_the_module": ("assert hw is not None", "never uses the submission"),
     "test_file_is_there": ("assert not os.path.exists('notes.txt')", "never uses the submission"),
     "test_program": (
-        "hw.double(1); os.posix_spawn(sys.executable, ['', 'hw.py'], {})",
+        "hw.double(1); os.posix_spawn(sys.executable, ['p', 'hw.py'], {})",
         "starts a program",
     ),
     "test_memory": (

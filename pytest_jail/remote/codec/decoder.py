@@ -153,7 +153,7 @@ class Codec(Encoder):
             if value is None and link is not None and link.kind is kind:
                 value = link.value
             if value is None and kind.build is None:
-                value = kind.type.__new__(cls or kind.type)
+                value = kind.type.__new__(cls or kind.type)  # type: ignore[call-overload]
             entry = self._seen[number] = [value, node, len(self._mentions), None]
         if flat:
             parts: Parts = node[2]

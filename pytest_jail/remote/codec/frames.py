@@ -5,23 +5,37 @@ each cell. Parts may be hostile, so they reach only constructors that check them
 """
 
 import datetime as dt
+import importlib
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
-from zoneinfo import ZoneInfo
+lazy from zoneinfo import ZoneInfo
 
-import numpy as np
-import pandas as pd
-
-from pytest_jail.remote.codec.names import DTYPE, ZONE
 from pytest_jail.remote.errors import CannotCross
 
 #: Rows need no bytes if there is no column, and an empty string needs one.
 _MOST_ROWS, _MOST_TEXTS = 64 << 20, 20_000_000
+DTYPE = re.compile(r"[<>|][biufcSUMm]\d+(\[\w+\])?")
+ZONE = re.compile(r"[\w+-]{1,40}(/[\w+-]{1,40}){0,3}")
 _FREQUENCY = re.compile(r"-?\d{0,9}[A-Za-z]{1,6}(-\w{1,6}){0,2}")
 _MASKED = re.compile(r"U?Int(8|16|32|64)|Float(32|64)|boolean")
 _Parts = Iterator[Any]
+
+
+class _Library:
+    """It is imported at its first use. freezegun's search of every module would set off a lazy import."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(importlib.import_module(self._name), name)
+
+
+np, pd = _Library("numpy"), _Library("pandas")
 
 
 def _column(values: Any) -> _Parts:

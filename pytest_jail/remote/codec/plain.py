@@ -18,7 +18,7 @@ from fractions import Fraction
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from pytest_jail.remote.codec.names import DTYPE, ZONE
+from pytest_jail.remote.codec import frames
 from pytest_jail.remote.errors import CannotCross
 
 #: What MessagePack carries as it is.
@@ -137,7 +137,7 @@ def _moment(base: Any, *names: str) -> Kind:
         *given, fold, zone = _typed(parts, *[int] * (len(names) + 1), dt.timezone | str | tuple | None)
         if isinstance(zone, tuple):
             zone = _pytz_zone(base(*given), *_typed(zone, str, dt.timedelta | None))
-        if isinstance(zone, str) and ZONE.fullmatch(zone):
+        if isinstance(zone, str) and frames.ZONE.fullmatch(zone):
             from zoneinfo import ZoneInfo
 
             zone = ZoneInfo(zone)
@@ -185,7 +185,7 @@ def _array(cls: Any, parts: Parts) -> Any:
     sizes = [int(size) for size in re.findall(r"\d{1,12}", shape[:1000])]
     if dtype == "|O":
         return numpy.fromiter(parts[2:-1], object).reshape(sizes)
-    if not DTYPE.fullmatch(dtype):
+    if not frames.DTYPE.fullmatch(dtype):
         raise TypeError("an unknown dtype")
     if dtype[1:] in ("U0", "S0"):
         return numpy.zeros((), dtype)
@@ -198,11 +198,6 @@ def _fill_array(value: Any, parts: Parts) -> None:
         if value.shape != content.shape:
             value.resize(content.shape, refcheck=value.size != content.size)
         value[...] = content
-
-
-def _pandas(name: str) -> Callable[..., Any]:
-    """A function of frames.py. Not a lazy import, which freezegun's search of all modules would set off."""
-    return lambda *given: getattr(importlib.import_module("pytest_jail.remote.codec.frames"), name)(*given)
 
 
 def _packed(cls: Any, parts: Parts) -> Any:
@@ -324,11 +319,9 @@ KINDS = (
         lambda it: _array_parts(sys.modules["numpy"].zeros(0, it)),
         lambda cls, parts: _array(cls, parts).dtype,
     ),
-    *(
-        Kind(cls, _pandas("table_parts"), _pandas(build), _pandas("fill_table"), same=_pandas("is_same"))
-        for cls, build in ((PandasFrame, "build_frame"), (PandasSeries, "build_series"))
-    ),
-    Kind(PandasValue, _pandas("value_parts"), _pandas("build_value")),
+    Kind(PandasFrame, frames.table_parts, frames.build_frame, frames.fill_table, same=frames.is_same),
+    Kind(PandasSeries, frames.table_parts, frames.build_series, frames.fill_table, same=frames.is_same),
+    Kind(PandasValue, frames.value_parts, frames.build_value),
 )
 CODES = {kind.type: code for code, kind in enumerate(KINDS)}
 SUBCLASSABLE = CODES[dt.timezone]
@@ -348,7 +341,7 @@ def library_code(cls: type) -> int | None:
         )
     else:
         tables = {library.DataFrame: PandasFrame, library.Series: PandasSeries}
-        kind = tables.get(cls) or (PandasValue if _pandas("crosses_as_a_value")(cls) else None)
+        kind = tables.get(cls) or (PandasValue if frames.crosses_as_a_value(cls) else None)
     return kind and CODES[kind]
 
 
