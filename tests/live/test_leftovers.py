@@ -156,3 +156,8 @@ def test_a_fake_file_system_that_an_unjailed_test_has_left(run_suite):
     done = run_suite(source, plugins=["pyfakefs.pytest_plugin"])
     assert done.words() == ["ERROR", "PASSED"] and "as with --jail." in done.output
     assert run_suite(source, "--jail", plugins=["pyfakefs.pytest_plugin"]).words() == ["PASSED"] * 2
+
+
+def test_a_user_without_a_home_sees_the_whole_project(run_suite):
+    files = {"test_it.py": "def test_it(): assert open('data.txt').read()", "data.txt": "data"}
+    assert run_suite(files, "--jail", env={"HOME": "~"}).words() == ["PASSED"]

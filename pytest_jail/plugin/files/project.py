@@ -69,7 +69,8 @@ def _is_too_wide(folder: str) -> bool:
     """Whether a directory holds much that is not the project's: the home, /tmp, or something above them."""
     real = os.path.realpath(folder)
     private = (os.path.expanduser("~"), "/tmp", "/var/tmp")
-    return any(within(os.path.realpath(path), real) for path in private)
+    # For a user with no home, "~" stays as it is.
+    return any(within(os.path.realpath(path), real) for path in private if os.path.isabs(path))
 
 
 def _project_of(folder: str, root: str) -> str:
