@@ -163,7 +163,7 @@ def main(argv: list[str]) -> int:
 
     store = Store(out)
     earlier_paths = {name: it.sheet.path for name, it in store.records.items()}
-    handins = {it.path: it for it in find_handins(paths, out)}
+    handins = {it.path: it for it in find_handins(paths, out, {*map(os.path.basename, assignment.reference)})}
     labels = {path: it.label for path, it in handins.items() if it.label}
     stems = {*assignment.modules, *(os.path.splitext(it)[0].casefold() for it in assignment.reference)}
     names = name_submissions(handins, earlier_paths, stems, labels)

@@ -11,7 +11,7 @@ It may be the zip archive, the folder that it was unpacked to, or everything in 
 import os
 import re
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -81,23 +81,26 @@ class _Item(NamedTuple):
         return [_Item(f"{self.path}/{name}", bool(it[0][0]), it) for name, it in sorted(found.items())]
 
 
-def find_handins(paths: Iterable[str], out: str) -> Iterator[Handin]:
+def find_handins(paths: Iterable[str], out: str, own: Collection[str] = ()) -> Iterator[Handin]:
+    """``own`` has the names of the assignment's files, which may look like Canvas's: ``ex_1_2_loops.py``."""
     items = sorted((_Item(it, os.path.isdir(it)) for it in set(paths)), key=lambda it: os.path.split(it.path))
     for _, neighbours in groupby(items, lambda it: os.path.dirname(it.path)):
-        students, others = _students([*neighbours], out)
+        students, others = _students([*neighbours], out, own)
         yield from students
         for item in others:
-            yield from _inside(item, out) or [Handin(item.path, partial(read_files, item.path, out.__eq__))]
+            yield from _inside(item, out, own) or [
+                Handin(item.path, partial(read_files, item.path, out.__eq__))
+            ]
 
 
-def _inside(item: _Item, out: str) -> list[Handin]:
+def _inside(item: _Item, out: str, own: Collection[str]) -> list[Handin]:
     """The students in it, if it is a whole class's."""
     for _ in range(_MOST_ENCLOSING):
         try:
             content = [it for it in item.content() if it.path != out]
         except OSError, Unreadable, zipfile.BadZipFile, ValueError, NotImplementedError:
             return []  # reading it as one submission will say why
-        students, others = _students(content, out)
+        students, others = _students(content, out, own)
         students = students or _clones(item, content, out)
         others = [it for it in others if not any(it.path == one.path for one in students)]
         strays = [it for it in others if not _ABOUT_THE_CLASS.fullmatch(it.name)]
@@ -116,12 +119,13 @@ def _stray(item: _Item) -> str:
     )
 
 
-def _students(items: list[_Item], out: str) -> tuple[list[Handin], list[_Item]]:
+def _students(items: list[_Item], out: str, own: Collection[str]) -> tuple[list[Handin], list[_Item]]:
     """Those whose names say whose they are, and the rest."""
     names = _gradescope_names(items)
     canvas = {it.path: found for it in items if not it.is_folder and (found := _CANVAS.fullmatch(it.name))}
     keys = [it["key"] for it in canvas.values() if it["key"]]
-    if len(set(keys)) < len(keys):  # as in lab_1_2027_first.py and lab_1_2027_second.py
+    # A file's number is unique, unlike that in lab_1_2027_first.py and lab_1_2027_second.py.
+    if len(set(keys)) < len(keys) or any(it.name in own for it in items if it.path in canvas):
         canvas = {}
     groups: dict[str, list[tuple[_Item, str]]] = {}
     others = []

@@ -11,7 +11,7 @@ from pytest_jail.errors import SettingError
 from pytest_jail.grading.running.fresh_jails import FreshJails
 from pytest_jail.plugin.config import options, selection
 from pytest_jail.plugin.report import record
-from pytest_jail.remote.arranging import arrange, is_source, is_there
+from pytest_jail.remote.arranging import arrange, is_one_file, is_source, is_there
 from pytest_jail.remote.connection import Connection
 from pytest_jail.remote.errors import traceback_in_jail
 from pytest_jail.remote.loading import check_name, untrusted_spec
@@ -131,7 +131,7 @@ def _read(config: pytest.Config, submission: str, names: list[str]) -> Files:
         found = read_files(top, skip)
         others = {os.path.splitext(it)[0]: it for it in found if is_source(it)}
         wanted = [f"{it}.py" if is_there(found, f"{it}.py") else others.get(it, f"{it}.py") for it in names]
-        files = arrange(found, wanted).files
+        files = arrange(found, wanted, may_guess=is_one_file(top)).files
     except (Unreadable, OSError) as error:
         raise pytest.UsageError(f"--jail-submission: cannot use {submission}: {error}") from None
     if missing := [name for name, it in zip(names, wanted, strict=True) if not is_there(files, it)]:

@@ -17,7 +17,7 @@ from pytest_jail.remote.submission_files import (
 
 _SOURCES = "py c h cc cpp cxx hpp java js mjs ts rs go sh rb pl hs ml scm rkt r jl lua s asm sql kt cs php"
 #: What browsers, file managers and editors add to a name.
-_STEM = r"(?:copy of )?{}(?:[ _-]*(?:\(\d+\)|copy(?: \d+)?)|[ -]\d{{1,2}})*"
+_STEM = r"(?:copy of )?{}(?:[ _-]*(?:\(\d+\)|copy(?: \d+)?)|[ -]\d{{1,2}}){{0,4}}"
 _MOST_NESTED = 3
 
 
@@ -42,20 +42,19 @@ def with_notebooks_as_modules(files: Files, wanted: Collection[str] | None = Non
     return result
 
 
-def arrange(handed_in: Files, wanted: Collection[str]) -> Arranged:
+def arrange(handed_in: Files, wanted: Collection[str], *, may_guess: bool = True) -> Arranged:
     """Make the folder that holds the ``wanted`` files the top, and give them their names.
 
     A module is wanted as ``NAME.py``, and may be a package or a notebook. Raises Unreadable.
     """
     files, guesses = handed_in, list[str]()
     for _ in range(_MOST_NESTED):
-        found = set().union(*_holders(files, wanted).values())
+        found = set().union(*_holders(files, wanted, may_guess).values())
         if len(found) == len(wanted) or not (archives := [it for it in files if is_archive(it)]):
             break
         files = unpack_inner(files)
         guesses += [f"{it} was unpacked." for it in archives]
-    if not (holders := _holders(files, wanted)):
-        holders = _by_kind(files, wanted)
+    holders = _holders(files, wanted, may_guess) or (_by_kind(files, wanted) if may_guess else {})
     top = _top(holders) if holders else ""
     arranged = {path[len(top) :]: content for path, content in files.items() if path.startswith(top)}
     for name, candidates in holders.get(top, {}).items():
@@ -77,7 +76,7 @@ def _as_notebook(name: str) -> str:
 _Holders = dict[str, dict[str, list[str]]]
 
 
-def _holders(files: Files, wanted: Collection[str]) -> _Holders:
+def _holders(files: Files, wanted: Collection[str], may_guess: bool) -> _Holders:
     found: _Holders = {}
     for name in wanted:
         folder, leaf = os.path.split(name)
@@ -86,7 +85,7 @@ def _holders(files: Files, wanted: Collection[str]) -> _Holders:
         alike = rf"(?i:{_STEM.format(stem)}{endings}{{1,2}}(?:\.txt)?)"
         pattern = re.compile(rf"((?:.*/)?){re.escape(folder + '/' * bool(folder))}{alike}", re.DOTALL)
         for path in files:
-            if match := pattern.fullmatch(path):
+            if (match := pattern.fullmatch(path)) and (may_guess or _exact(name, [path])):
                 found.setdefault(match[1], {}).setdefault(name, []).append(path)
         for package in _packages(files, name[:-3]) if name.endswith(".py") else ():
             found.setdefault(package[: -len(name) + 2], {}).setdefault(name, []).insert(0, package)
@@ -145,6 +144,11 @@ def _choose(name: str, candidates: list[str], files: Files) -> str:
             f"{' and '.join(candidates[:5])} could each be {name}, so it is unclear which is meant"
         )
     return exact or candidates[0]
+
+
+def is_one_file(path: str) -> bool:
+    """Outside ``grade`` no audit would tell of a guess. But whoever names a file means it, by any name."""
+    return os.path.isfile(path) and not is_archive(path)
 
 
 def is_there(files: Files, name: str) -> bool:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import IO, Any
 
 from pytest_jail.errors import SettingError
-from pytest_jail.remote.arranging import arrange
+from pytest_jail.remote.arranging import arrange, is_one_file
 from pytest_jail.remote.connection import Connection
 from pytest_jail.remote.lent.standard_input import Input
 from pytest_jail.remote.session import FOLDER, Session
@@ -82,7 +82,9 @@ def load(
         if not os.path.exists(path):
             raise SettingError(f"path={os.fspath(path)!r} does not exist")
         try:
-            files = arrange(read_files(os.fspath(path)), [f"{name}.py"]).files
+            files = arrange(
+                read_files(os.fspath(path)), [f"{name}.py"], may_guess=is_one_file(os.fspath(path))
+            ).files
         except Unreadable as error:
             raise SettingError(f"path={os.fspath(path)!r}: {error}") from None
         if not has_module(files, name):

@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from pytest_jail.deadline import Deadline
 from pytest_jail.errors import JailError
+from pytest_jail.sandbox import host
 from pytest_jail.sandbox.open_jail import OpenJail
 from pytest_jail.sandbox.processes import census
 from pytest_jail.sandbox.processes.init import is_readable
@@ -157,15 +158,15 @@ class Witness:
     def _memory(self, payload: int, others: list[int]) -> Evidence:
         def private(pid: int) -> tuple[int, int]:
             """Its own pages, and its share of shared memory. Another uid's can be had only roughly."""
-            if "Pss_Shmem" in (rollup := census.sizes(pid, "smaps_rollup")):
+            if "Pss_Shmem" in (rollup := host.sizes(pid, "smaps_rollup")):
                 return max(rollup["Private_Dirty"] - rollup["Pss_Shmem"], 0), rollup["Pss_Shmem"]
-            status = census.sizes(pid, "status")
+            status = host.sizes(pid, "status")
             return status.get("RssAnon", 0), status.get("RssShmem", 0)
 
         found = {pid: private(pid) for pid in (payload, *others[:_MOST_FRAMES])}
         own = heap = found[payload][0]
         if self._is_our_fork:  # copying a page does not make a process larger
-            growth = census.sizes(payload, "status").get("RssAnon", 0) - census.sizes("self", "status").get(
+            growth = host.sizes(payload, "status").get("RssAnon", 0) - host.sizes("self", "status").get(
                 "RssAnon", 0
             )
             heap = min(max(growth, 0), own)
@@ -182,7 +183,7 @@ class Witness:
 
     def freed_bytes(self) -> int:
         """How far the payload is below the most that it has held."""
-        return census.freed_bytes(self.process.host_pid or 0) if self.process else 0
+        return host.freed_bytes(self.process.host_pid or 0) if self.process else 0
 
 
 def _ticks(pid: int) -> int:

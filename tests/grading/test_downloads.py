@@ -93,11 +93,16 @@ def test_each_student_is_one_submission(tmp_path, platform, form):
 
 @pytest.mark.parametrize(
     "files",
-    [["lab_1_2027_a.py", "lab_1_2027_b.py"], ["hw.py", "run_1_2_log.txt"], ["submission_1/hw.py"]],
+    [
+        ["lab_1_2027_a.py", "lab_1_2027_b.py"],
+        ["hw.py", "run_1_2_log.txt"],
+        ["submission_1/hw.py"],
+        ["ex_1_2_a.py"],
+    ],
 )
 def test_names_that_only_look_like_a_downloads(tmp_path, files):
     write(tmp_path, dict.fromkeys(files, b""))
-    assert [it.path for it in find_handins([str(tmp_path)], "")] == [str(tmp_path)]
+    assert [it.path for it in find_handins([str(tmp_path)], "", ["ex_1_2_a.py"])] == [str(tmp_path)]
 
 
 @pytest.mark.parametrize(
@@ -115,6 +120,11 @@ def test_names_that_only_look_like_a_downloads(tmp_path, files):
 def test_a_guess_is_told(files):
     arranged = arrange(files, ["hw.py"])
     assert arranged.files["hw.py"] == RIGHT and arranged.guesses
+
+
+def test_nothing_is_guessed_where_no_audit_would_tell():
+    for name in ("HW.py", "other.py", "hw" + " copy 1" * 35 + "!.py"):
+        assert arrange({name: RIGHT}, ["hw.py"], may_guess=False).files == {name: RIGHT}
 
 
 @pytest.mark.parametrize(

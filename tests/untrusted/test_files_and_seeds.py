@@ -124,7 +124,7 @@ HOSTILE = """
         paths = [f"{os.path.dirname(__file__)}/planted", f"{tmp_path}/link/planted", f"{tmp_path}/link"]
         forge(repr((*((it, b"x") for it in paths), (f"{tmp_path}/expected", False)))[::-1])
 
-    JUNK = [("{}/../planted", b""), ("planted", b""), ("{}/a", 1), ("{}/\\0", b"")]
+    JUNK = [("{}/../planted", b""), ("planted", b""), ("{}/a", 1.5), ("{}/\\0", b"")]
 
     @pytest.mark.parametrize("change", JUNK)
     def test_junk_fails(named, tmp_path, change):
@@ -173,11 +173,12 @@ def test_the_projects_own_files_are_refused_by_name(tmp_path):
         def test_reads():
             with contextlib.suppress(OSError): read("data.txt")
         def test_writes(): run("lambda: open('data.txt', 'w').write('new')")
+        def test_appends(): run("lambda it: open(it, 'a').write('more')", "data.txt")
         def test_has_it(): assert open("data.txt").read() == "old"
     """
     output = pytest_on(grading.write(tmp_path, {"data.txt": "old"}), tests)
     assert "the test names data.txt" in output and "the module wrote data.txt" in output
-    assert " 2 failed, 1 passed in " in output and (tmp_path / "data.txt").read_text() == "old"
+    assert " 3 failed, 1 passed in " in output and (tmp_path / "data.txt").read_text() == "old"
 
 
 def test_what_the_module_cannot_do_to_shared_files(tmp_path):

@@ -86,7 +86,7 @@ class FilesInside:
                 )
                 if (is_foreign or (is_lost and len(self._lost) < 3)) and not os.path.lexists(path):
                     self._lost.update([path] * is_lost)
-                    self._notify("lacks", path, changes)
+                    self._notify("lacks", path, changes, event == "open" and arguments[2] & os.O_TRUNC > 0)
 
     @contextlib.contextmanager
     def _busy(self) -> Iterator[None]:

@@ -228,16 +228,19 @@ class SharedFiles:
         if subject == "files":
             self._has_news = True
             return
-        path, changes = os.path.normpath(details[0]), details[1]
+        path, changes, replaces = os.path.normpath(details[0]), *details[1:]
         if changes and not self._is_shared(path):
             session.rulings.add(f"what the module writes to {printable(path[:200])} stays in its jail")
         withheld = session.connected().jail.settings.withhold or ()
-        is_meant = path in withheld or is_below(path, withheld)
-        if not is_meant and (path in self._foreign or is_below(path, self._foreign)):  # noqa: SIM102
-            if os.path.exists(path) or (changes and os.path.isdir(os.path.dirname(path))):
-                is_new_output = changes and path.startswith(self.work.path + "/")
-                if not is_new_output:
-                    session.refusals.add(_LACKS.format(printable(path.removeprefix(self.work.path + "/"))))
+        if not is_below(f"{path}/", self._foreign) or is_below(f"{path}/", withheld):
+            return
+        comes_out = path.startswith(self.work.path + "/")
+        if os.path.exists(path):
+            matters = not (comes_out and replaces)
+        else:
+            matters = changes and not comes_out and os.path.isdir(os.path.dirname(path))
+        if matters:
+            session.refusals.add(_LACKS.format(printable(path.removeprefix(self.work.path + "/"))))
 
     def after(self, session: Peer, result: object) -> None:
         if type(os) is not ModuleType:  # pyfakefs has replaced it
@@ -297,11 +300,14 @@ class SharedFiles:
             if not (path in named or is_below(path, named) or _as_the_reference(session, act)):
                 session.refusals.add(_UNNAMED.format(name))
                 return
+        if source and session.refusals:  # as after appending to a file that it lacked
+            return
         if source:
             self.work.own(path, with_content=False)
         parent = os.path.dirname(path)
         is_in_use = state is False and os.path.isdir(path) and os.listdir(path)
-        if os.path.isdir(parent) and os.path.realpath(parent) == parent and not is_in_use:
+        is_known = parent in copies.agreed or path in self._made or path.startswith(self.work.path + "/")
+        if is_known and os.path.isdir(parent) and os.path.realpath(parent) == parent and not is_in_use:
             copies.apply(path, state)
             self.written[path] = state
             self._its_files.add(path)

@@ -16,8 +16,6 @@ from pytest_jail.deadline import Deadline
 from pytest_jail.native import portable
 from pytest_jail.sandbox import host
 from pytest_jail.sandbox.cgroups.base import Cgroups, Counters, Hold, Write, value_of
-from pytest_jail.sandbox.processes import census
-from pytest_jail.sandbox.processes.init import is_readable
 
 #: The kernel's own count is no more exact: it charges in batches, and caches files in large pages.
 _ROUGHNESS = 2 << 20
@@ -64,7 +62,9 @@ class V1Hold(Hold):
         if now.is_waiting:
             return True
         if is_squeezed and is_new and not has_rung:
-            has_rung = is_readable(self.alarm, _ALARM_MILLISECONDS)
+            waiter = select.poll()
+            waiter.register(self.alarm, self.event)
+            has_rung = bool(waiter.poll(_ALARM_MILLISECONDS))
         if has_rung and is_squeezed:
             # A cache that waits to be written rings too, and is gone at once if its file is deleted.
             is_full = now.memory_bytes + self._freed_bytes() >= limit - slack
@@ -83,7 +83,7 @@ class V1Hold(Hold):
         return total
 
     def _freed_bytes(self) -> int:
-        return max(map(census.freed_bytes, self._pids()), default=0)
+        return max(map(host.freed_bytes, self._pids()), default=0)
 
     def _is_waiting(self) -> bool:
         return value_of(b"under_oom", self._read("memory.oom_control")) > 0

@@ -174,3 +174,22 @@ def in_jail() -> bool:
         return read("/proc/1/comm") == b"jail-init\n"
     except OSError:
         return False
+
+
+def sizes(process: int | str, file: str) -> dict[str, int]:
+    """The lines of a file in /proc that give a size, in bytes. Empty if the process has ended."""
+    try:
+        lines = map(bytes.split, read(f"/proc/{process}/{file}").split(b"\n"))
+    except OSError:
+        return {}
+    return {
+        it[0][:-1].decode(): int(it[1]) << 10
+        for it in lines
+        if len(it) == 3 and it[2] == b"kB" and it[1].isdigit()
+    }
+
+
+def freed_bytes(pid: int) -> int:
+    """How far a process is below the most that it has held."""
+    status = sizes(pid, "status")
+    return status.get("VmHWM", 0) - status.get("VmRSS", 0)

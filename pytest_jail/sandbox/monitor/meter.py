@@ -14,7 +14,6 @@ from pytest_jail.sandbox import host
 from pytest_jail.sandbox.monitor import folders
 from pytest_jail.sandbox.monitor.family import Family, Stat, listed
 from pytest_jail.sandbox.monitor.orders import Duties, Reading
-from pytest_jail.sandbox.processes import census
 
 _PAGE, _TICKS_PER_SECOND = os.sysconf("SC_PAGE_SIZE"), os.sysconf("SC_CLK_TCK")
 #: The next look comes before a jail that allocates this fast has reached its limit.
@@ -28,7 +27,7 @@ _RESET_PEAK = 5
 def _sizes(process: Stat, file: str) -> dict[str, int]:
     """A process whose first thread has ended shows its memory only under the others."""
     threads = listed(f"/proc/{process.pid}/task") if process.state == b"Z" else []
-    return census.sizes(f"{process.pid}/task/{threads[-1]}" if threads else process.pid, file)
+    return host.sizes(f"{process.pid}/task/{threads[-1]}" if threads else process.pid, file)
 
 
 def _borrowers(members: list[Stat]) -> set[int]:
