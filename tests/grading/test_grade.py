@@ -81,6 +81,8 @@ def test_submissions_as_people_hand_them_in(out):
             "powershell",
             "with a venv",
             "climbs",
+            "misnamed",
+            "nested",
             "twin",
             "twin.py",
             "index.html (2)",

@@ -5,6 +5,7 @@ The threat model names all of the first kind. Their tests assert that the act wo
 
 from canaries import ISOLATION
 
+from pytest_jail.plugin.losses.withheld import Withheld
 from pytest_jail.sandbox import isolation
 
 __all__ = ["pytest_collection_modifyitems"]
@@ -29,6 +30,8 @@ _LEFT_OUT = {"namespaces": "", "landlock": _MEANINGLESS, "user": f"{_MEANINGLESS
 
 # A spare uid is refused for tests, since it hides too little. Here it is to show how much.
 isolation._user_obstacle = lambda spec: None
+# Each case is meant to be refused. Naming its target in `withhold` would hide it, and so test another guard.
+Withheld._is_refused = lambda self, path: False
 
 
 def pytest_collection_modifyitems(items):
