@@ -1,5 +1,6 @@
 """The pytest hooks that give each test a fresh jail for the untrusted modules, and make its verdict stick."""
 
+import os
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -132,7 +133,8 @@ class FreshJails:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        if session.config.option.basetemp and describe_host(self.spec).isolation != "namespaces":
+        is_elsewhere = session.config.option.basetemp or "PYTEST_DEBUG_TEMPROOT" in os.environ
+        if is_elsewhere and describe_host(self.spec).isolation != "namespaces":
             move_base_temp(session.config, f"{self._files.root}/pytest")
         self._importer.stay_first()
         self.remote.commit()

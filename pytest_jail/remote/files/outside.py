@@ -94,7 +94,6 @@ class SharedFiles:
         self.roots = {self.root}
         #: So is what a test has made elsewhere and then named.
         self._made: set[str] = set()
-        self._embedded = re.compile(rf"{re.escape(self.root)}/[\w./-]+")
         self._data = source if is_graded else None
         #: What the module has written, in any jail, with the content that it gave.
         self.written: dict[str, State] = {}
@@ -175,7 +174,8 @@ class SharedFiles:
     def _paths(self, value: object, here: str) -> Iterator[str]:
         """Those in a longer text too, such as a command line, if they lie in the temporary directory."""
         for text in _texts(value):
-            parts = self._embedded.findall(text) if text.rfind(self.root) > 0 else ()
+            roots = (re.escape(it) for it in self.roots if text.rfind(it) > 0)
+            parts = [part for it in roots for part in re.findall(rf"{it}/[\w./-]+", text)]
             yield from filter(None, (self._absolute(it, here) for it in (text, *parts)))
 
     def _absolute(self, text: str, here: str) -> str | None:
