@@ -48,8 +48,6 @@ class Commands:
         self.named: set[str] = set()
         self._leaves = {os.path.basename(it) for it in names}
         self._stems = {it.rpartition(".")[0].replace("/", ".") for it in names}
-        modules = "|".join(session.names) or "(?!)"
-        self._imports_it = re.compile(rf"(\bimport|\bfrom|(^|\s)-m)\s+({modules})\b")
 
     def _is_home(self, folder: str) -> bool:
         """Whether a test would expect the submission's files there."""
@@ -73,7 +71,7 @@ class Commands:
             is_copy = os.path.basename(word) in self._leaves and is_below(os.path.join(cwd, word), roots)
             if is_copy or self.name_of(word, cwd) or ("*." in word and fnmatch.filter(self._names, word)):
                 return True
-        return bool(self._imports_it.search(" ".join(argv))) or any(
+        return bool(self._session.guard.imports_it.search(" ".join(argv))) or any(
             self._runs_its_output(it, cwd) for it in _simple_commands(argv)
         )
 

@@ -40,9 +40,7 @@ class Guard:
     def __init__(self, session: Peer) -> None:
         self._session = session
         self._own_files = {f"{name}.py" for name in session.names}
-        self._imports_it = re.compile(
-            rf"(\bimport|\bfrom|(^|\s)-m)\s+({'|'.join(session.names) or '(?!)'})\b"
-        )
+        self.imports_it = re.compile(rf"(\bimport|\bfrom|(^|\s)-m)\s+({'|'.join(session.names) or '(?!)'})\b")
         #: The folders in which a test would look for the module's file. None outside a run of tests.
         self.homes: tuple[str, ...] | None = None
         #: The lines of the module's that the caller has been shown.
@@ -135,7 +133,7 @@ class Guard:
             files = {it for it in _WORD.findall(command) if os.path.basename(it) in self._own_files}
             homes = {os.path.realpath(os.path.dirname(it)) for it in files}
             names_it |= not homes.isdisjoint(self.homes) or any("/" not in it for it in files)
-            names_it |= self._imports_it.search(command) is not None
+            names_it |= self.imports_it.search(command) is not None
             names_it |= any(it in command for it in source.originals.values())
         if names_it:
             self._session.refuse(
