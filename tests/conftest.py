@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from support import callers
 from support.host import program
+from support.runs import SLOWNESS
 
 # Or else every run of pytest that the tests start would share one cache.
 os.environ.pop("TOX_ENV_DIR", None)
@@ -27,8 +28,7 @@ def caller(request, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def slowness():
-    """By how much to stretch a time limit. An emulated machine takes ten times as long."""
-    return int(os.environ.get("PYTEST_JAIL_SLOWNESS", "1"))
+    return SLOWNESS
 
 
 @pytest.fixture(scope="session")

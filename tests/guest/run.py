@@ -28,6 +28,8 @@ from pathlib import Path
 from kernel import GuestError, boot_files, require
 
 PORTS = ("stdout", "stderr", "status")
+#: The least that NumPy runs on. Given more, the kernel and glibc use instructions that are slow to emulate.
+PROCESSOR = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16"
 
 
 def parse_arguments():
@@ -67,7 +69,7 @@ def qemu_command(arguments, job, ports):
     qemu = require("qemu-system-x86_64", "qemu-system-x86")
     kernel, initramfs = boot_files(arguments.kernel)
     command = [
-        *(qemu, "-accel", "tcg", "-cpu", "max", "-smp", str(arguments.cpus), "-m", str(arguments.memory)),
+        *(qemu, "-accel", "tcg", "-cpu", PROCESSOR, "-smp", str(arguments.cpus), "-m", str(arguments.memory)),
         *("-nodefaults", "-no-reboot", "-display", "none", "-serial", f"file:{job}/console"),
         *("-kernel", kernel, "-initrd", initramfs),
         *("-append", f"console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable cgroup_no_v1=all job={job}"),

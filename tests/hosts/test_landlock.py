@@ -238,17 +238,19 @@ def test_nothing_outlives_a_sigkill_to_pytest(caller, tmp_path):
     (project / "test_it.py").write_text(
         "import os, subprocess, tempfile, time\n"
         "def test_it():\n"
-        "    subprocess.run('(setsid sleep 61 &); mkdir -m 0 ~/closed', shell=True)\n"
+        "    subprocess.run('(setsid sleep 601 &); mkdir -m 0 ~/closed', shell=True)\n"
         "    tempfile.mkstemp('ready')\n"
-        "    time.sleep(60)\n"
+        "    time.sleep(600)\n"
     )
     caller.own(tmp_path)
     options = {"cwd": project, "env": quiet_environment(TMPDIR=scratch), "stdout": subprocess.DEVNULL}
     with caller.popen([*PYTEST, "--jail", LANDLOCK], **options) as run:
-        assert wait_until(lambda: list(scratch.glob("*/*/tmp/*ready")))
-        started = psutil.Process(run.pid).children(recursive=True)
-        assert ["sleep", "61"] in [it.cmdline() for it in started]
-        run.kill()
+        try:
+            assert wait_until(lambda: list(scratch.glob("*/*/tmp/*ready")))
+            started = psutil.Process(run.pid).children(recursive=True)
+            assert wait_until(lambda: descendants_with("sleep 601"))
+        finally:
+            run.kill()
     assert wait_until(lambda: not any(map(is_alive, started)) and not list(scratch.iterdir()), 20)
 
 

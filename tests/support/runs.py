@@ -8,6 +8,8 @@ import time
 import psutil
 
 PYTEST = [sys.executable, "-m", "pytest", "-p", "jail", "-p", "xdist", "-p", "no:cacheprovider"]
+#: By how much to stretch a time limit. An emulated machine takes many times as long.
+SLOWNESS = int(os.environ.get("PYTEST_JAIL_SLOWNESS", "1"))
 
 
 def quiet_environment(**more):
@@ -17,9 +19,9 @@ def quiet_environment(**more):
 
 def wait_until(condition, patience=60):
     """Return the condition's value as soon as it is true, or its last one."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + patience * SLOWNESS
     while not (value := condition()) and time.monotonic() < deadline:
-        time.sleep(0.005)
+        time.sleep(0.02 * SLOWNESS)
     return value
 
 
