@@ -101,10 +101,20 @@ class Settings(NamedTuple):
     rootfs: Annotated[
         str | None,
         Definition(
-            values.existing_path,
-            "PATH",
-            "the root: a directory, tarball, OCI image layout or docker save archive",
+            values.rootfs,
+            "PATH|docker://IMAGE",
+            "the root: a directory, tarball, OCI image layout, docker save archive or registry's image",
             "the host's system directories",
+        ),
+    ] = None
+    python: Annotated[
+        str | None,
+        Definition(
+            values.interpreter,
+            "COMMAND",
+            "the interpreter in the jail that runs pytest; it implies the worker scope",
+            "the host's",
+            pytest_only=True,
         ),
     ] = None
     mounts: Annotated[
@@ -240,7 +250,7 @@ class Settings(NamedTuple):
         ),
     ] = None
 
-    def over(self, lower: Settings) -> Settings:
+    def over(self, lower: "Settings") -> "Settings":
         """These settings, with ``lower``'s wherever these are silent."""
         pairs: Any = zip(self, lower, strict=True)
         return Settings(*(theirs if mine is None else mine for mine, theirs in pairs))
@@ -249,7 +259,7 @@ class Settings(NamedTuple):
         """Whether what a jail does can have an effect outside it."""
         return self.network == "host" or bool(self.connect) or any(it.writable for it in self.mounts or ())
 
-    def fixed(self) -> Settings:
+    def fixed(self) -> "Settings":
         """Only the settings that cannot change while a jail lives."""
         return self._replace(**_NO_ADJUSTABLES)
 

@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
+from pytest_jail.image_names import SCHEME, is_remote, parse_name
+
 _NUMBER = r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-z]*)"
 _SIZE_UNITS = {"": 1, "b": 1} | {
     letter + suffix: 1024**power for power, letter in enumerate("kmgt", 1) for suffix in ("", "b", "i", "ib")
@@ -162,6 +164,25 @@ def existing_path(value: object, base: str) -> str:
     if not os.path.exists(path):
         raise ValueError(f"{os.path.normpath(path)} does not exist")
     return os.path.realpath(path)
+
+
+def rootfs(value: object, base: str) -> str:
+    if isinstance(value, str) and is_remote(value):
+        parse_name(value)
+        return value
+    try:
+        return existing_path(value, base)
+    except ValueError as error:
+        if isinstance(value, str) and re.fullmatch(r"\w[\w./-]*(:[\w.-]+)+", value):
+            raise ValueError(f"{error}; for an image in a registry, write {SCHEME}{value}") from None
+        raise
+
+
+def interpreter(value: object, base: str) -> str:
+    """A name for the jail's PATH, or a path. Symlinks stay, since a virtual environment is found by them."""
+    if not (written := _text(value)):
+        raise ValueError("expected a name or a path, such as python3")
+    return os.path.abspath(os.path.join(base, os.path.expanduser(written))) if "/" in written else written
 
 
 def seccomp(value: object, base: str) -> str:

@@ -11,10 +11,14 @@ with their helper processes. A live run's are never touched. Every run also does
 def main(argv: list[str]) -> int:
     parser = Parser("clean", _DESCRIPTION)
     parser.add_argument("--cgroup", metavar="PATH", help="look below this cgroup (default: the caller's own)")
+    parser.add_argument("--images", action="store_true", help="also empty the cache of images")
     arguments = parser.parse(argv)
 
     from pytest_jail.sandbox.host.cleanup import remove_stale
+    from pytest_jail.sandbox.images import cache
 
-    removed = remove_stale(arguments.cgroup)
+    removed = [*remove_stale(arguments.cgroup)]
+    if arguments.images and (images := cache.empty()):
+        removed.append(images)
     print("\n".join(f"removed {printable(path)}" for path in sorted(removed)) or "nothing is stale")
     return 0

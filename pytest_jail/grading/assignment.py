@@ -9,9 +9,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pytest_jail.errors import SettingError
+from pytest_jail.image_names import is_remote
 from pytest_jail.remote.arranging import is_source, with_notebooks_as_modules
 from pytest_jail.remote.submission_files import Files, Unreadable, is_test_file, read_files
 from pytest_jail.settings import parse_settings
+lazy from pytest_jail.sandbox.images.cache import pulled_digest
 
 MAX_TEST_BYTES = 256 << 20
 #: The files from which pytest takes settings or plugins.
@@ -54,6 +56,8 @@ class Assignment(NamedTuple):
         settings = parse_settings(self.flags, self.base)
         named = [*(it.source for it in settings.mounts or ()), settings.rootfs, settings.seccomp]
         stamps = [stamp for path in named if path and os.path.isabs(path) for stamp in _stamps(path, out)]
+        if settings.rootfs and is_remote(settings.rootfs):
+            stamps.append(pulled_digest(settings.rootfs))
         rules = (self.target, sorted(self.flags.items()), self.total_time, self.same_process, self.build)
         code = read_files(_PACKAGE, lambda path: os.path.isfile(path) and not path.endswith(".py"))
         digest = repr((rules, sorted(self.left_out), stamps, sys.version_info[:2]))

@@ -14,7 +14,9 @@ import pytest
 MODULES = sys.modules
 #: For each module, the names that must be in it. ``owner.name`` may be one that the owner's code uses.
 _PYTEST = {
-    "_pytest.config": "create_terminal_writer Config._ensure_unconfigure",
+    "_pytest.config": "create_terminal_writer Config._ensure_unconfigure _prepareconfig "
+    "ConftestImportFailure print_conftest_import_error",
+    "_pytest.config.argparsing": "Parser._inidict Parser._ini_aliases Parser.optparser",
     "_pytest.cacheprovider": "Cache.for_config Cache._cachedir",
     "_pytest.terminal": "TerminalReporter._numcollected TerminalReporter._show_progress_info",
     "_pytest.assertion.rewrite": "_call_reprcompare",
@@ -86,7 +88,7 @@ def _has(module: str, name: str) -> bool:
     owner_name, _, attribute = name.partition(".")
     try:
         owner = getattr(importlib.import_module(module), owner_name)
-    except ImportError, AttributeError:
+    except (ImportError, AttributeError):
         return False
     if not attribute or hasattr(owner, attribute) or attribute in getattr(owner, "__dataclass_fields__", ()):
         return True

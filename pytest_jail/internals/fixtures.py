@@ -174,7 +174,7 @@ def is_ready(item: pytest.Item, fixture: Fixture) -> bool:
     cached, wanted = fixture.definition.cached_result, parameter(item, fixture)
     try:
         return cached is not None and (cached[1] is wanted or bool(cached[1] == wanted))
-    except ValueError, RuntimeError:
+    except (ValueError, RuntimeError):
         return False
 
 

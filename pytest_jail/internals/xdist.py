@@ -1,5 +1,6 @@
 """Standing in for pytest's session in an xdist worker, and for that worker's line to the controller."""
 
+import importlib
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -52,6 +53,16 @@ class Worker:
             "worker_id": name,
             "testrun_uid": self.plugin.testrunuid,
         }
+
+
+def become_worker(config: Any, workerinput: dict[str, Any]) -> Worker:
+    """In a new process: be configured as a worker is, though with no line to the controller."""
+    remote: Any = importlib.import_module("xdist.remote")
+    threads = importlib.import_module("execnet.gateway_base").get_execmodel("thread")
+    remote.setup_config(config, config.option.basetemp)
+    config.workerinput, config.workeroutput = workerinput, {}
+    remote.WorkerInteractor(config, SimpleNamespace(gateway=SimpleNamespace(execmodel=threads)))
+    return Worker(config)
 
 
 def split_events(node: Any, split: Callable[[Any], list[Any]]) -> None:

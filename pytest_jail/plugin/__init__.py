@@ -32,10 +32,9 @@ def pytest_load_initial_conftests(
 ) -> Generator[None]:
     from pytest_jail.plugin import activation
     from pytest_jail.plugin.config import options
-    from pytest_jail.plugin.files.open_files import CONFTEST, shared_files
 
-    activation.before_conftests(early_config)
-    with shared_files(early_config).opening(CONFTEST), activation.importing_conftests(early_config):
+    activation.before_conftests(early_config, parser, args)
+    with activation.noting_opened_files(early_config), activation.importing_conftests(early_config):
         yield
     options.refuse_unknown_flags(parser, args)
 
@@ -68,9 +67,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
-    from pytest_jail.plugin.files.open_files import shared_files
+    from pytest_jail.plugin import activation
 
-    with shared_files(session.config).opening("an import"):
+    with activation.noting_opened_files(session.config, "an import"):
         return (yield)
 
 

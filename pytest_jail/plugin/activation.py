@@ -10,19 +10,30 @@ from pytest_jail.plugin.config import options
 
 TESTS, UNTRUSTED, REPORTER = "jail-tests", "jail-untrusted", "jail-reporter"
 WORKERS, WORKER_HOST = "jail-workers", "jail-worker-host"
-_SUPERVISED = pytest.StashKey[bool]()
 
 
-def before_conftests(config: pytest.Config) -> None:
+def before_conftests(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> None:
     """Only ``known_args_namespace`` has the flags yet."""
     if options.flag_value(config, "submission"):
         from pytest_jail.plugin.config.uncollected import disarm_conftests
 
         disarm_conftests(config)
     _add_untrusted(config)
-    if options.jails_workers(config):
+    if options.jails_workers(config) and not _is_jailed_worker(config):
         # pytest-cov decides here whether it will have workers' data to combine.
         _imply_one_worker(config.known_args_namespace)
+        if options.run_settings(config).python:
+            from pytest_jail.plugin.interpreter.host_side import stand_back
+
+            stand_back(config, parser, args)
+
+
+def noting_opened_files(config: pytest.Config, owner: str | None = None) -> AbstractContextManager[object]:
+    """What the first conftest files open, or another owner, matters to a fork."""
+    from pytest_jail.own_jail import IS_LENT
+    from pytest_jail.plugin.files.open_files import CONFTEST, shared_files
+
+    return nullcontext() if IS_LENT else shared_files(config).opening(owner or CONFTEST)
 
 
 def importing_conftests(config: pytest.Config) -> AbstractContextManager[None]:
@@ -44,7 +55,7 @@ def before_main(config: pytest.Config) -> None:
         from pytest_jail.plugin.worker.controller import JailedWorkers
 
         refuse_options(config, options.run_settings(config))
-        is_implied = not (getattr(config.option, "numprocesses", None) or getattr(config.option, "tx", None))
+        is_implied = options.is_one_worker_implied(config)
         _imply_one_worker(config.option)
         config.pluginmanager.register(JailedWorkers(config, is_implied=is_implied), WORKERS)
 
@@ -56,7 +67,7 @@ def supervise(config: pytest.Config) -> int | None:
     _require_linux()
     from pytest_jail.plugin.worker.supervisor import Supervisor
 
-    config.stash[_SUPERVISED] = True
+    config.stash[options.SUPERVISED] = True
     return Supervisor(config, _add_worker_host(config)).run()
 
 
@@ -84,6 +95,10 @@ def configure(config: pytest.Config) -> None:
 
         refuse_options(config)
         check_resources(config, options.run_settings(config), "--jail")
+        if options.run_settings(config).python:
+            from pytest_jail.plugin.interpreter.finding import interpreter_of
+
+            interpreter_of(config)
         if not is_controller:
             _add_jailed_tests(config)
 
@@ -113,7 +128,7 @@ def after_collection(session: pytest.Session, has_marked_tests: bool) -> None:
 
 
 def _is_jailed_worker(config: pytest.Config) -> bool:
-    return _SUPERVISED in config.stash
+    return options.SUPERVISED in config.stash
 
 
 def _imply_one_worker(option: Any) -> None:
@@ -157,7 +172,11 @@ def _add_jailed_tests(config: pytest.Config) -> None:
 
 def _add_reporter(config: pytest.Config) -> object:
     """Returns the reporter if it is new."""
-    if hasattr(config, "workerinput") or config.pluginmanager.has_plugin(REPORTER):
+    if (
+        hasattr(config, "workerinput")
+        or _is_jailed_worker(config)
+        or config.pluginmanager.has_plugin(REPORTER)
+    ):
         return None
     from pytest_jail.plugin.report.reporter import Reporter
 

@@ -95,7 +95,7 @@ class Connection:
             #: Chooses the frames that a kill shows.
             self.select: Selector = lambda frames: []
             self._witness = Witness(jail, stacks, lambda frames: self.select(frames), is_our_fork=False)
-            self.variables = _ONE_THREAD | minimal_environment(jail)
+            self.variables = _ONE_THREAD | minimal_environment(jail, runs_our_python=True)
             self._process = _zygote(entry, os.getpid()).fork(jail, env=self.variables, cwd=jail.top, fds=fds)
             self._witness.process = self._process
             self._socket.setblocking(False)

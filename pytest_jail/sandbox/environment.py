@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 from pytest_jail.sandbox import host
 from pytest_jail.settings import Settings
+lazy from pytest_jail.sandbox.images import variables
+lazy from pytest_jail.sandbox.images.cache import root_directory
 
 if TYPE_CHECKING:
     from pytest_jail.sandbox.open_jail import OpenJail
@@ -37,6 +39,13 @@ HARMLESS = (
 )
 #: A harmless pattern does not let these in: COVERAGE_TOKEN is no setting of coverage's.
 _SECRET_WORDS = ("TOKEN", "SECRET", "PASSWORD", "CREDENTIAL", "API_KEY")
+#: Another interpreter would be misled by the first of these, and another root by the second too.
+_OF_OUR_PYTHON = ("PYTHONHOME", "PYTHONPLATLIBDIR", "PYTHONUSERBASE", "VIRTUAL_ENV", "CONDA_PREFIX")
+_OF_THE_HOST = (
+    *("PATH", "SHELL", "LD_LIBRARY_PATH", "PYENV_ROOT", "PYENV_VERSION", "PKG_CONFIG_PATH"),
+    *("CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
+)
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _treated_as_changed: set[str] = set()
 
@@ -103,11 +112,25 @@ def _own_temporary(jail: OpenJail) -> dict[str, str]:
     return {"TMPDIR": f"{os.path.dirname(jail.home)}/tmp"} if jail.folder else {}
 
 
-def minimal_environment(jail: OpenJail) -> dict[str, str]:
-    """For untrusted code: a fixed few, ``pass_env`` and ``env``."""
+def minimal_environment(jail: OpenJail, *, runs_our_python: bool = False) -> dict[str, str]:
+    """For commands and untrusted code: a fixed few, the image's, ``pass_env`` and ``env``."""
     env = {"PATH": _SYSTEM_PATH, "HOME": jail.home, "LANG": "C.UTF-8", **_own_temporary(jail)}
-    if patterns := jail.settings.pass_env:
-        passed = (name for name in os.environ if _matches(name, patterns))
-        env |= {name: os.environ[name] for name in passed if not _matches(name, jail.settings.withhold)}
-    env.update(jail.settings.env or ())
-    return env
+    has_own = runs_our_python or jail.spec.layout  # a bundle lists its variables
+    return env | ({} if has_own else image_environment(jail.settings)) | _asked_for(jail.settings)
+
+
+def foreign_environment(settings: Settings, inherited: Mapping[str, str]) -> dict[str, str]:
+    """For the interpreter of the ``python`` setting: the tests' usual variables, but for the host's tools."""
+    foreign = (*_OF_OUR_PYTHON, *(_OF_THE_HOST if settings.rootfs else ()))
+    env = {name: value for name, value in inherited.items() if name not in foreign}
+    return {"PATH": _SYSTEM_PATH} | env | image_environment(settings) | _asked_for(settings)
+
+
+def image_environment(settings: Settings) -> dict[str, str]:
+    return variables.load(root_directory(settings.rootfs)) if settings.rootfs else {}
+
+
+def _asked_for(settings: Settings) -> dict[str, str]:
+    passed = (name for name in os.environ if _matches(name, settings.pass_env)) if settings.pass_env else ()
+    env = {name: os.environ[name] for name in passed if not _matches(name, settings.withhold)}
+    return env | dict(settings.env or ())

@@ -36,6 +36,8 @@ class Spec(NamedTuple):
     reopened: tuple[str, ...] = ()
     #: Show the running Python's installation, and make it work under a foreign ``rootfs``.
     python: bool = True
+    #: A host directory of packages for another interpreter, seen at ``own_jail.LENT``.
+    lent: str | None = None
     #: Directories in overlayfs's format, rooted at ``/``, laid over everything writable. Oldest first.
     layers: tuple[str, ...] = ()
     #: How many callers share the default memory limit.

@@ -58,7 +58,7 @@ class Witness:
 
     def __init__(self, jail: OpenJail, pipe: int, select: Selector, *, is_our_fork: bool) -> None:
         self.process: Process | None = None
-        self._jail, self._pipe, self._select, self._is_our_fork = jail, pipe, select, is_our_fork
+        self._jail, self._pipe, self._select, self.is_our_fork = jail, pipe, select, is_our_fork
         self._text, self._room = "", 0
 
     def _read(self) -> None:
@@ -165,7 +165,7 @@ class Witness:
 
         found = {pid: private(pid) for pid in (payload, *others[:_MOST_FRAMES])}
         own = heap = found[payload][0]
-        if self._is_our_fork:  # copying a page does not make a process larger
+        if self.is_our_fork:  # copying a page does not make a process larger
             growth = host.sizes(payload, "status").get("RssAnon", 0) - host.sizes("self", "status").get(
                 "RssAnon", 0
             )

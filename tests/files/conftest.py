@@ -17,7 +17,7 @@ from pytest_jail.settings import Settings
 def image_cache(tmp_path, monkeypatch):
     """A function that lists the entries of a new cache, finished or not."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return lambda: [path for path in tmp_path.glob("cache/*/images/v1/*-*") if path.suffix != ".lock"]
+    return lambda: [path for path in tmp_path.glob("cache/*/images/v2/*-*") if path.suffix != ".lock"]
 
 
 @pytest.fixture

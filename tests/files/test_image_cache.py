@@ -9,7 +9,7 @@ import pytest
 from support.tarballs import member, names, tar
 
 from pytest_jail.errors import ImageError
-from pytest_jail.sandbox.images import cache, manifests
+from pytest_jail.sandbox.images import cache
 
 ASK = "import sys, pytest_jail.sandbox.images.cache as it; print(it.root_directory(sys.argv[1]))"
 
@@ -33,7 +33,7 @@ def test_a_known_archive_is_not_read_again(image, unpacked, monkeypatch):
     monkeypatch.setattr(cache, "_SETTLING_NS", -(10**9))
     root = unpacked(image)
     with monkeypatch.context() as patch:
-        patch.delattr(manifests, "digest_of")
+        patch.setattr(cache, "digest_of", None)
         assert unpacked(image) == root
     subprocess.run(["rm", "-r", root], check=True)
     assert len(names(unpacked(image))) == 500

@@ -92,12 +92,14 @@ def environment(**more):
     return {**kept, **fixed, "PYTHONHASHSEED": "0", **more}
 
 
-def run(folder, *arguments, plugins=(), env=(), stdin=b"", python=(sys.executable,)):
+def run(folder, *arguments, plugins=(), env=(), stdin=b"", python=(sys.executable,), has_plugin=True):
     """Run pytest in ``folder`` with only the named plugins."""
     record, junit = folder.parent / f"{folder.name}.json", folder.parent / f"{folder.name}.xml"
     record.unlink(missing_ok=True)
     own = [f"--record={record}", f"--junit-xml={junit}", f"--basetemp={folder}.tmp", f"--rootdir={folder}"]
     argv = command(*own, *arguments, plugins=[__name__, *plugins])
+    if not has_plugin:
+        del argv[3:5]
     argv[:1] = python
     done = subprocess.run(
         argv,

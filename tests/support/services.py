@@ -1,7 +1,8 @@
-"""Real PostgreSQL and Redis servers on the loopback, for as long as a ``with`` block lasts."""
+"""Real PostgreSQL, Redis and registry servers on the loopback, for as long as a ``with`` block lasts."""
 
 import contextlib
 import glob
+import json
 import os
 import pwd
 import shutil
@@ -71,3 +72,17 @@ def redis(port=None):
     argv = [program("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
     with _running(argv, [program("redis-cli"), "-p", str(port), "ping"], 15):
         yield port
+
+
+@contextlib.contextmanager
+def registry(storage, auth=None, tls=None):
+    """Gives the port of Docker's registry. ``auth`` and ``tls`` are those sections of its configuration."""
+    port = free_port()
+    http = {"addr": f"127.0.0.1:{port}"} | ({"tls": tls} if tls else {})
+    config = {"version": "0.1", "storage": {"filesystem": {"rootdirectory": str(storage)}}, "http": http}
+    with tempfile.NamedTemporaryFile("w", suffix=".yml") as file:
+        json.dump(config | ({"auth": auth} if auth else {}), file)
+        file.flush()
+        is_ready = ["bash", "-c", f"exec 3<>/dev/tcp/127.0.0.1/{port}"]
+        with _running([program("docker-registry"), "serve", file.name], is_ready, 15):
+            yield port

@@ -58,8 +58,12 @@ class LiveText:
 class Streams:
     """The pipes for one fork. Make it at the moment of the fork, since capturing moves descriptors."""
 
-    def __init__(self, config: pytest.Config, colours: bool) -> None:
+    def __init__(self, config: pytest.Config, colours: bool, given: dict[str, int] | None = None) -> None:
+        """A new process in the jail is ``given`` the ``pipes`` that were made outside."""
         self._config = config
+        self._given = given
+        #: The writing ends, by what they carry.
+        self.pipes: dict[str, int] = {}
         self._colours = colours
         #: For ``jail.fork``.
         self.fds: dict[int, int] = {}
@@ -82,18 +86,20 @@ class Streams:
 
     def _connect(self) -> None:
         out, err = self._layouts
-        live = self._pipe(functools.partial(self._show, "stdout"))
+        live = self._pipe("stdout", functools.partial(self._show, "stdout"))
         for layout, buffer in zip(self._layouts, self._captured, strict=True):
             # One pipe for one destination keeps stdout and stderr in order.
             if layout is err and identity(err.real[0]) != identity(out.real[0]):
-                live = self._pipe(functools.partial(self._show, "stderr"))
+                live = self._pipe("stderr", functools.partial(self._show, "stderr"))
             self.fds.update(dict.fromkeys(layout.real, live))
             try:
                 self.fds.setdefault(layout.real_stream.fileno(), live)
-            except OSError, ValueError, AttributeError:
+            except (OSError, ValueError, AttributeError):
                 self._in_memory.append((layout.real_stream, live))
             if layout.captured_stream is not None:
-                captured = self._pipe(buffer.extend)
+                captured = self._pipe(
+                    "captured stderr" if layout is err else "captured stdout", buffer.extend
+                )
                 self.fds.update(dict.fromkeys(layout.captured, captured))
                 if not layout.captured:
                     self._in_memory.append((layout.captured_stream, captured))
@@ -102,7 +108,9 @@ class Streams:
         if (fault := capture.fault_descriptor(self._config)) is not None:
             self.fds[fault] = self.write_ends[-1] if err.captured_stream else live
         #: For the stacks at a kill. Nobody reads it before, so a full pipe must not hold the jail up.
-        self.stacks_out = self._pipe(lambda data: None)
+        self.stacks_out = self._pipe("stacks", lambda data: None)
+        if self._given:
+            return
         self.stacks_in, _ = self.sinks.popitem()
         self._unwatched.append(self.stacks_in)
         os.set_blocking(self.stacks_out, False)
@@ -117,13 +125,16 @@ class Streams:
             for buffer, text in zip(self._captured, earlier, strict=True):
                 buffer += text.encode()
 
-    def _pipe(self, sink: Sink) -> int:
-        reading, writing = os.pipe()
-        self.sinks[reading] = sink
+    def _pipe(self, name: str, sink: Sink) -> int:
+        if self._given:
+            writing = self._given.get(name, self._given["stdout"])
+        else:
+            reading, writing = os.pipe()
+            self.sinks[reading] = sink
+            # A jail can open the pipe again and read it, between our poll and our read.
+            os.set_blocking(reading, False)
         self.write_ends.append(writing)
-        # A jail can open the pipe again and read it, between our poll and our read.
-        os.set_blocking(reading, False)
-        self.fds[writing] = writing
+        self.fds[writing] = self.pipes[name] = writing
         return writing
 
     def close(self) -> None:
@@ -223,7 +234,7 @@ class Streams:
         for layout in self._layouts:
             try:
                 layout.real_stream.flush()
-            except OSError, ValueError:
+            except (OSError, ValueError):
                 continue
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import pytest
 
 from pytest_jail.internals import reports
+from pytest_jail.own_jail import IS_LENT
 from pytest_jail.plugin.channel import standins
 from pytest_jail.plugin.plain.shapes import Names, conform, is_plain
 from pytest_jail.sandbox.channel import Garbled
@@ -78,6 +79,8 @@ def divert_cache(config: pytest.Config, ask: Callable[[str, list[object]], Any])
         return json.loads(found[0]) if found else default
 
     def set_(key: str, value: object) -> None:
+        if IS_LENT and key.startswith("cache/"):  # the controller keeps pytest's own from the reports
+            return
         if ask(key, [json.loads(json.dumps(value))]) is False:
             raise ValueError(
                 f"a jailed test cannot set {key!r}: a reserved key, or too large or deep a value"

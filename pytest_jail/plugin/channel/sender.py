@@ -3,6 +3,10 @@
 Each page that Python touches here is copied, so the path of a passing test does as little as it can.
 """
 
+from __future__ import annotations
+
+__lazy_modules__ = ["pytest_jail.plugin.channel.subprocess_peaks", "pytest_jail.plugin.holdings.stand_ins"]
+
 import contextlib
 import posix
 import resource
@@ -14,18 +18,21 @@ from typing import Any, NoReturn
 
 import pytest
 
+from pytest_jail import own_jail
 from pytest_jail.internals import MODULES, fixtures, reports
 from pytest_jail.plugin.channel import messages, relays, standins
 from pytest_jail.plugin.channel.link import Link, Message
 from pytest_jail.plugin.channel.output import Streams
 from pytest_jail.plugin.channel.report_checks import serialize
+from pytest_jail.plugin.channel.subprocess_peaks import SubprocessPeaks
 from pytest_jail.plugin.compat import pools
 from pytest_jail.plugin.compat.coverage import CoverageSender
 from pytest_jail.plugin.files.open_files import shared_files
 from pytest_jail.plugin.losses.probe import Probe
-from pytest_jail.sandbox.processes import forking, last_words
-lazy from pytest_jail.plugin.channel.subprocess_peaks import SubprocessPeaks
-lazy from pytest_jail.plugin.holdings.stand_ins import StandIns
+from pytest_jail.sandbox.processes import last_words
+
+if not own_jail.IS_LENT:
+    from pytest_jail.plugin.holdings.stand_ins import StandIns
 
 __tracebackhide__ = True
 
@@ -65,16 +72,16 @@ class Sender:
 
     def _captured(self) -> tuple[str, str]:
         """pytest asks this while a test's error is on its way, and our supervisor may be waiting for that."""
-        last_words.complain(self.streams.stacks_out, sys.exception())
+        last_words.complain(self.streams.stacks_out, sys.exc_info()[1])
         return self.link.captured()
 
     def arrive(self, withheld: frozenset[bytes]) -> None:
         """This process is now the jail's own, and has its variables."""
         last_words.arrive()
-        self._subprocess_peaks = SubprocessPeaks() if forking.is_monitored else None
+        self._subprocess_peaks = SubprocessPeaks() if own_jail.is_monitored else None
         self.probe.watch_variables(withheld)
-        if forking.own_folder:
-            fixtures.move_base_temp(self._config, f"{forking.own_folder}/tmp/pytest")
+        if own_jail.folder:
+            fixtures.move_base_temp(self._config, f"{own_jail.folder}/tmp/pytest")
         if self._plan and self._plan.replacements:
             self.stand_ins = StandIns(self._plan.replacements)
         if self._plan and (self._plan.thread_pools or "multiprocessing" in MODULES):
@@ -161,7 +168,7 @@ class Sender:
     def _needs_a_look(self) -> bool:
         """Without a cgroup, or beside much page cache, a peak can be told only while this process lives."""
         before, self._blocks_read = self._blocks_read, _getrusage(resource.RUSAGE_SELF).ru_inblock
-        return forking.is_monitored or self._blocks_read > before + _MANY_BLOCKS
+        return own_jail.is_monitored or self._blocks_read > before + _MANY_BLOCKS
 
     def send_stopping(self, session: pytest.Session) -> None:
         self.link.send(messages.Stopping(str(session.shouldstop or ""), str(session.shouldfail or "")))

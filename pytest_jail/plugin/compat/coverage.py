@@ -3,12 +3,15 @@
 This is the only user of coverage.py's private API. It never imports coverage.py.
 """
 
+from __future__ import annotations
+
 import glob
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from pytest_jail.own_jail import IS_LENT
 from pytest_jail.plugin.plain.shapes import Either, Names, Raw, conform
 
 #: The context, whether these are arcs, the numbers for each file, and each file's tracing plugin.
@@ -34,7 +37,7 @@ class CoverageSender:
         self._earlier_files = self._data_files()
         collector.covdata = self
         vars(collector).pop("flush_data", None)
-        for numbers in collector.data.values():
+        for numbers in () if IS_LENT else collector.data.values():  # what a fork's parent has measured
             numbers.clear()
 
     @classmethod

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import pytest
 
@@ -17,6 +18,9 @@ MARKERS = (
     "grade(points=1, hidden=False): what the test is worth to `pytest-jail grade`.",
 )
 _SETTINGS = pytest.StashKey[Settings]()
+#: Set in a jailed worker, and in the supervisor that forks it.
+SUPERVISED = pytest.StashKey[bool]()
+_IS_IMPLIED = pytest.StashKey[bool]()
 _FLAGS = {name: "--jail-" + name.replace("_", "-") for name in FOR_TESTS}
 _KEYS = {f"jail_{name}": name for name in FOR_TESTS}
 _NAME = r"[A-Za-z_][\w.]*"
@@ -151,8 +155,26 @@ def run_settings(config: pytest.Config) -> Settings:
         for name, flag in _FLAGS.items():
             if (value := flag_value(config, name)) is not None:
                 settings = checked({name: value}, here, flag).over(settings)
+        if settings.python:
+            if settings.scope in ("test", "module") or flag_value(config, "untrusted"):
+                other = "--jail-untrusted" if flag_value(config, "untrusted") else f'scope="{settings.scope}"'
+                raise pytest.UsageError(f"--jail-python runs whole workers, so it cannot go with {other}")
+            settings = settings._replace(scope="worker")
         config.stash[_SETTINGS] = settings
     return config.stash[_SETTINGS]
+
+
+def adopt_settings(config: pytest.Config, settings: Settings) -> None:
+    """In another interpreter: they were checked outside, where their paths exist."""
+    config.stash[_SETTINGS], config.stash[SUPERVISED] = settings, True
+
+
+def is_one_worker_implied(config: Any) -> bool:
+    """Whether the user asked for no workers. In a controller, first call it before one is added."""
+    if hasattr(config, "workerinput"):
+        return bool(config.workerinput["jail"]["is_implied"])
+    asked = getattr(config.option, "numprocesses", None) or getattr(config.option, "tx", None)
+    return bool(config.stash.setdefault(_IS_IMPLIED, not asked))
 
 
 def settle(config: pytest.Config) -> None:
@@ -232,7 +254,7 @@ def _from_text(text: str, definition: Definition) -> object:
 
         try:
             literal = ast.literal_eval(text)
-        except ValueError, SyntaxError, TypeError, MemoryError, RecursionError:
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             pass
         else:
             return literal

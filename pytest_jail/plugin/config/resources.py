@@ -8,7 +8,12 @@ import pytest
 from pytest_jail.errors import JailError, SettingError
 from pytest_jail.settings import Settings
 
-_CHECKED = pytest.StashKey[set[object]]()
+_CHECKED = pytest.StashKey[set[tuple[str | None, str | None]]]()
+
+
+def checked_roots(config: pytest.Config) -> list[str]:
+    """Every ``rootfs`` of the run and of its markers."""
+    return sorted({root for root, _ in config.stash.get(_CHECKED, ()) if root})
 
 
 def check_resources(config: pytest.Config, settings: Settings, origin: str) -> None:

@@ -69,6 +69,9 @@ def check(items: Iterable[pytest.Item]) -> None:
         if _run_choice(item.session).settings.scope == "worker":
             _check_shares(item, choice, "its worker", _run_choice(item.session).settings)
             continue
+        if choice.jailed and choice.settings.python:
+            flag = f"--jail-python={choice.settings.python}"
+            raise pytest.UsageError(f"{item.nodeid}: the setting python is for a whole run: {flag}")
         if choice.jailed and choice.settings.scope == "worker":
             raise pytest.UsageError(f'{item.nodeid}: scope="worker" is for a whole run: --jail-scope=worker')
         module = item.getparent(pytest.File)  # type: ignore[type-abstract]
@@ -102,7 +105,7 @@ def _check_shares(item: pytest.Item, choice: _Choice, owner: str, settings: Sett
 def _skip_for_good(item: pytest.Item) -> bool:
     try:
         reason = fixtures.skip_reason(item)
-    except Exception, pytest.fail.Exception:
+    except (Exception, pytest.fail.Exception):
         return False
     if reason is not None:
         item.add_marker(pytest.mark.skip(reason=reason))

@@ -3,6 +3,17 @@
 Every other descriptor is pytest's own, or a plugin's, and stays outside.
 """
 
+from __future__ import annotations
+
+__lazy_modules__ = [
+    "fcntl",
+    "pytest_jail.native.requests",
+    "pytest_jail.plugin.compat",
+    "pytest_jail.plugin.holdings.descriptors",
+    "pytest_jail.plugin.holdings.stand_ins",
+    "pytest_jail.sandbox.processes.descriptors",
+]
+
 import contextlib
 import os
 import stat
@@ -10,16 +21,21 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
-lazy import fcntl
 
 import pytest
 
+from pytest_jail import own_jail
+
+if not own_jail.IS_LENT:
+    import fcntl
+
+    from pytest_jail.native.requests import is_ours
+    from pytest_jail.plugin.compat import pools
+    from pytest_jail.plugin.holdings.descriptors import Descriptor, Kind, access_mode, classify, file_objects
+    from pytest_jail.plugin.holdings.stand_ins import describe
+    from pytest_jail.sandbox.processes.descriptors import Kept, examine
+
 # Every run of pytest loads this module, and most have no jail.
-lazy from pytest_jail.native.requests import is_ours
-lazy from pytest_jail.plugin.compat import pools
-lazy from pytest_jail.plugin.holdings.descriptors import Descriptor, Kind, access_mode, classify, file_objects
-lazy from pytest_jail.plugin.holdings.stand_ins import describe
-lazy from pytest_jail.sandbox.processes.descriptors import Kept, examine
 
 CONFTEST = "a conftest file's import"
 

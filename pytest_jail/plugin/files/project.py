@@ -32,20 +32,20 @@ def shown_paths(config: pytest.Config, tests: Collection[str]) -> tuple[set[str]
     ``tests`` holds the files that have tests, or folders of them.
     """
     root, started_in = str(config.rootpath), str(config.invocation_params.dir)
-    tests = {it for path in tests for it in (_test_files(config, path) if _is_too_wide(path) else [path])}
+    tests = {it for path in tests for it in (_test_files(config, path) if is_too_wide(path) else [path])}
     folders = {path if os.path.isdir(path) else os.path.dirname(path) for path in tests}
     was_chosen = config.inipath or config.option.rootdir or _is_project(root)
-    if was_chosen and not _is_too_wide(root):
+    if was_chosen and not is_too_wide(root):
         folders.add(root)
     else:
         folders = {_project_of(it, root) if within(it, root) else it for it in folders}
-    projects = {it for it in folders if not _is_too_wide(it)}
+    projects = {it for it in folders if not is_too_wide(it)}
 
     readable, surrounding = set[str](), folders - projects
-    for entry in (*sys.path, *_packages_off_the_path()):
+    for entry in (*sys.path, *packages_off_the_path()):
         if isinstance(entry, str) and os.path.exists(path := os.path.abspath(entry)):
             is_around = path == started_in or any(within(it, path) for it in projects)
-            if _is_too_wide(path) or (is_around and not _is_project(path)):
+            if is_too_wide(path) or (is_around and not _is_project(path)):
                 surrounding.add(path)
             else:
                 readable.add(path)
@@ -65,7 +65,7 @@ def _is_project(folder: str) -> bool:
     return any(os.path.exists(os.path.join(folder, name)) for name in _PROJECT_FILES)
 
 
-def _is_too_wide(folder: str) -> bool:
+def is_too_wide(folder: str) -> bool:
     """Whether a directory holds much that is not the project's: the home, /tmp, or something above them."""
     real = os.path.realpath(folder)
     private = (os.path.expanduser("~"), "/tmp", "/var/tmp")
@@ -78,7 +78,7 @@ def _project_of(folder: str, root: str) -> str:
     way = [folder]
     while way[-1] != root:
         way.append(os.path.dirname(way[-1]))
-    way = [it for it in reversed(way) if not _is_too_wide(it)] or [folder]
+    way = [it for it in reversed(way) if not is_too_wide(it)] or [folder]
     pairs = itertools.pairwise(way)
     above_tests = (parent for parent, child in pairs if _TEST_FOLDER.fullmatch(os.path.basename(child)))
     return next(filter(_is_project, way), None) or next(above_tests, folder)
@@ -134,7 +134,7 @@ def _imports_in(path: str) -> set[str]:
     return {name for text in listed for name in re.findall(r"(?:^|,)\s*(\w+)", text)}
 
 
-def _packages_off_the_path() -> Iterator[str]:
+def packages_off_the_path() -> Iterator[str]:
     """Editable installs, which an import hook finds rather than ``sys.path``."""
     for name, module in list(sys.modules.items()):
         if "." not in name and type(module) is type(sys):

@@ -6,7 +6,7 @@ xdist, so both come out of the jail.
 
 import contextlib
 import io
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from typing import Any
 
 import pytest
@@ -40,7 +40,9 @@ def _methods(config: pytest.Config, name: str) -> list[Any]:
 class EndingSender:
     """A plugin in the jail."""
 
-    def __init__(self) -> None:
+    def __init__(self, outside: Collection[str] | None = None) -> None:
+        """``outside`` has the modules whose hooks the controller runs too, unless it runs all."""
+        self._outside = outside
         self._summaries: _Summaries | None = None
         self.ending: tuple[int | None, dict[str, str]] = (None, {})
 
@@ -53,7 +55,7 @@ class EndingSender:
         yield
         config, texts = session.config, {}
         terminal = config.pluginmanager.get_plugin("terminalreporter")
-        for name in self._summaries.changed() if self._summaries and terminal else ():
+        for name in self._own_summaries(config) if terminal else ():
             previous = capture.swap_terminal_file(config, printed := io.StringIO())
             with contextlib.redirect_stdout(printed):
                 arguments = {"terminalreporter": terminal, "exitstatus": exitstatus, "config": config}
@@ -61,6 +63,14 @@ class EndingSender:
             capture.swap_terminal_file(config, previous)
             texts[name] = printed.getvalue()
         self.ending = (None if session.exitstatus == exitstatus else int(session.exitstatus), texts)
+
+    def _own_summaries(self, config: pytest.Config) -> list[str]:
+        names = self._summaries.changed() if self._summaries else set()
+        if self._outside is not None:
+            methods = getattr(config.hook, _SUMMARY).get_hookimpls()
+            only_here = (it for it in methods if it.function.__module__ not in self._outside)
+            names.update(known.plugin_name(config, it) for it in only_here)
+        return sorted(names)
 
 
 class EndingReceiver:
@@ -71,7 +81,9 @@ class EndingReceiver:
         self._texts: dict[str, str] = {}
 
     def take(self, status: int | None, texts: dict[str, str]) -> None:
-        self._status, self._texts = status, texts
+        self._status = self._status or status
+        for name, text in texts.items():
+            self._texts[name] = self._texts.get(name, "") + text
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:

@@ -10,6 +10,7 @@ from pytest_jail.plugin.losses.withheld import Withheld
 from pytest_jail.plugin.plain.shapes import conform
 from pytest_jail.sandbox.channel import Garbled
 lazy from pytest_jail.plugin.holdings.stand_ins import explain
+lazy from pytest_jail.plugin.interpreter.finding import interpreter_of
 
 if TYPE_CHECKING:
     from pytest_jail.plugin.run.child import Child
@@ -54,8 +55,14 @@ class Notes:
             *self.withheld.hints(evidence),
             *self._stand_ins(is_suspect=bool(_COULD_NOT_USE.search(evidence))),
             *(self.hints_at_timeout() if has_waited else ()),
+            *self.hints_for_python(evidence),
             *self.advice,
         ]
+
+    def hints_for_python(self, evidence: str) -> list[str]:
+        """What another interpreter lacks."""
+        settings = self._child.settings
+        return interpreter_of(self._run.config).hints(settings, evidence) if settings.python else []
 
     def hints_at_timeout(self) -> list[str]:
         stall = self._child.stall

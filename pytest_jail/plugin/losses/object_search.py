@@ -117,7 +117,7 @@ class Snapshot:
         labels = []
         for label, read, before in self._entries:
             with contextlib.suppress(RuntimeError):  # another thread is changing it
-                if len(now := read()) != len(before) or not all(map(_is_same, before, now, strict=False)):
+                if len(now := read()) != len(before) or not all(map(_is_same, before, now)):
                     labels.append(label or _changed_name(before, now))
         return list(dict.fromkeys(labels))
 

@@ -1,5 +1,9 @@
 """In a jail: notes the variables, paths and addresses that a test looks for. They may be withheld."""
 
+from __future__ import annotations
+
+__lazy_modules__ = ["pytest_jail.plugin.losses.refused_writes"]
+
 import fnmatch
 import genericpath
 import os
@@ -12,9 +16,11 @@ from typing import Any
 
 import pytest
 
-from pytest_jail.native._native import lib
-from pytest_jail.sandbox.processes import forking
-lazy from pytest_jail.plugin.losses.refused_writes import RefusedWrites
+from pytest_jail import own_jail
+
+if not own_jail.IS_LENT:
+    from pytest_jail.native._native import lib
+    from pytest_jail.plugin.losses.refused_writes import RefusedWrites
 
 MOST_NOTED = 100
 _MOST_GATHERED = 20_000
@@ -30,12 +36,12 @@ _get_frame = sys._getframe
 _paths: set[Any] = set()
 _modules: set[str] = set()
 _addresses: set[Any] = set()
-_EVENTS: tuple[tuple[str, int, set[Any]], ...] = (
-    *((name, 0, _paths) for name in ("open", "os.listdir", "os.scandir", "os.chdir", "subprocess.Popen")),
-    *((name, 0, _paths) for name in ("os.posix_spawn", "ctypes.dlopen", "sqlite3.connect")),
-    ("import", 0, _modules),
-    ("socket.connect", 1, _addresses),
-)
+_EVENTS: dict[str, tuple[int, set[Any]]] = {
+    **dict.fromkeys(("open", "os.listdir", "os.scandir", "os.chdir", "subprocess.Popen"), (0, _paths)),
+    **dict.fromkeys(("os.posix_spawn", "ctypes.dlopen", "sqlite3.connect"), (0, _paths)),
+    "import": (0, _modules),
+    "socket.connect": (1, _addresses),
+}
 
 
 def _note(path: object) -> None:
@@ -85,10 +91,23 @@ _NOTING_OS, _NOTING_ACCESS, _NOTING_STAT = (
 _REAL_STAT = pathlib.Path.stat
 
 
+def _gather(event: str, arguments: tuple[object, ...]) -> None:
+    """For an interpreter that lacks native/audit.c, which costs less."""
+    if event in _EVENTS:
+        position, gathered = _EVENTS[event]
+        value = arguments[position] if position < len(arguments) else None
+        parts = value if type(value) is tuple else (value,)
+        if len(gathered) < _MOST_GATHERED and all(type(it) in (str, bytes, int) for it in parts):
+            gathered.add(value)
+
+
 def _watch_files() -> None:
     """Whatever a wide fixture has patched is left alone."""
-    for name, position, gathered in _EVENTS:
-        lib.gather_audit_event(name.encode(), position, id(gathered), _MOST_GATHERED)
+    if own_jail.IS_LENT:
+        sys.addaudithook(_gather)
+    else:
+        for name, (position, gathered) in _EVENTS.items():
+            lib.gather_audit_event(name.encode(), position, id(gathered), _MOST_GATHERED)
     vars(genericpath)["os"] = _NOTING_OS
     if pathlib.Path.stat is _REAL_STAT:
         pathlib.Path.stat = _NOTING_STAT  # type: ignore[assignment,method-assign]
@@ -143,8 +162,8 @@ class Probe:
     def watch_variables(self, withheld: Collection[bytes]) -> None:
         """Call this once the process has the jail's variables."""
         self._all_withheld = frozenset(withheld)
-        if forking.own_folder and self._writes is None:
-            self._writes = RefusedWrites(forking.own_folder, str(self._config.rootpath))
+        if own_jail.folder and self._writes is None:
+            self._writes = RefusedWrites(own_jail.folder, str(self._config.rootpath))
         if withheld:
             variables = _Variables(os.environ._data)  # type: ignore[attr-defined]
             variables.probe = self
@@ -197,7 +216,7 @@ class Probe:
             try:
                 if missing := _missing(error):
                     notes["paths"] = missing
-                if forking.own_folder:
+                if own_jail.folder:
                     named = (
                         it
                         for it in _blamed(error, PermissionError)
@@ -230,7 +249,7 @@ def _missing(error: BaseException | None) -> list[str]:
 
 def _is_out_of_reach(path: str) -> bool:
     """Without namespaces, a file that is kept from the jail is there, but cannot be read."""
-    if forking.own_folder and os.path.isfile(path):
+    if own_jail.folder and os.path.isfile(path):
         try:
             os.close(os.open(path, os.O_RDONLY))
         except PermissionError:

@@ -6,6 +6,7 @@ import pytest
 
 from pytest_jail.errors import JailError
 from pytest_jail.plugin.config import options
+from pytest_jail.plugin.report import pythons
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import UNTRUSTED, Settings
 from pytest_jail.text import format_size, printable
@@ -57,6 +58,8 @@ def describe(config: pytest.Config) -> str:
     lines = [f"jail: {subject}; {host.summary()}; {_enforced(settings, limits)}"]
     if host.obstacle:
         lines.append(f"jail: no namespaces, since this host {host.obstacle}")
+    if not config.option.jail_untrusted:
+        lines += [f"jail: {it}" for it in pythons.describe(config, settings)]
     return printable("\n".join(lines))
 
 
@@ -68,5 +71,5 @@ def _enforced(settings: Settings, limits: Limits | None) -> str:
     if settings.connect:
         parts.append(f"connect {' '.join(map(str, settings.connect))}")
     if settings.rootfs:
-        parts.append(f"rootfs {settings.rootfs}")
+        parts.append(f"rootfs {pythons.describe_root(settings.rootfs) if limits else settings.rootfs}")
     return ", ".join(parts)

@@ -23,6 +23,7 @@ from pytest_jail.plugin.run.inherited import Inherited
 from pytest_jail.plugin.run.state import CURRENT_TEST, Run
 from pytest_jail.sandbox.channel import Channel, Garbled
 from pytest_jail.sandbox.forks.fork_server import ForkServer
+from pytest_jail.sandbox.processes import census
 from pytest_jail.sandbox.runtime import open_jail
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.sandbox.watch import Watch
@@ -112,6 +113,26 @@ class Child:
         if not quiet:
             self._start_reading()
         return None
+
+    @property
+    def inner_channel(self) -> int:
+        return self._inner.fileno()
+
+    def spawn(self, argv: list[str], env: dict[str, str], cwd: str, fds: dict[int, int]) -> None:
+        """In place of ``fork``. The program finds the channel and the pipes at the numbers they have here."""
+        pipes = self.streams.pipes
+        fds = fds | {it: it for it in (self.inner_channel, *pipes.values())}
+        fds |= {1: pipes["stdout"], 2: pipes.get("stderr", pipes["stdout"])}
+        self.withheld = self._run.withheld
+        self._witness.is_our_fork = False
+        self._watch_anew()
+        try:
+            process = self.jail.spawn(argv, env=env, cwd=cwd, fds=fds)
+        except OSError as error:
+            raise JailError(f"cannot start {argv[0]} in the jail: {error.strerror}") from None
+        process.host_pid = census.host_pid(process.pid, self.jail.pids())
+        self._process = self._witness.process = process
+        self._start_reading()
 
     def begin(self, command: messages.RunTest | None) -> None:
         """Give a waiting jail its next piece of work, under a new watch."""

@@ -72,6 +72,8 @@ class Collection(SessionReceiver):
         if text := notes.objection(outcome, longrepr, None):
             outcome, longrepr = "failed", text
         sections = [(title, self.child.streams.expand(text)) for title, text in report.get("sections", ())]
+        if outcome == "failed":
+            sections += [("pytest-jail", it) for it in notes.hints_for_python(str(longrepr))]
         self._add_report(name, {"outcome": outcome, "longrepr": longrepr, "sections": sections})
 
     def on_items(self, message: messages.Items) -> None:

@@ -5,11 +5,16 @@ from typing import Any
 import pytest
 
 from pytest_jail import internals
-from pytest_jail.internals import capture, xdist
+from pytest_jail.internals import capture, hooks, xdist
+from pytest_jail.plugin.compat.known import package_of
+from pytest_jail.plugin.config import options
 from pytest_jail.plugin.losses.endings import EndingReceiver
 from pytest_jail.plugin.plain.encoding import decode
 from pytest_jail.plugin.worker.distribution import KEY
 from pytest_jail.plugin.worker.outbox import BATCH
+lazy from pytest_jail.plugin.interpreter.finding import interpreter_of
+
+_HAVE_THEIR_PART_OUTSIDE = ("xdist", "pytest_jail", "pytest_cov")
 
 
 class JailedWorkers:
@@ -26,7 +31,8 @@ class JailedWorkers:
         self._config = config
         self._is_implied = is_implied
         self._ending = EndingReceiver()
-        if is_implied:
+        self._has_own_python = bool(options.run_settings(config).python)
+        if is_implied or self._has_own_python:
             config.pluginmanager.register(self._ending)
         self._session: pytest.Session | None = None
         # xdist would leave the collecting to this process, which has no jail.
@@ -36,6 +42,17 @@ class JailedWorkers:
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
+        if self._has_own_python:
+            self._expect_no_output()
+
+    def _expect_no_output(self) -> None:
+        """A plugin that has no part in a worker would look in vain for what that part leaves."""
+        manager = self._config.pluginmanager
+        absent = {package_of(manager.get_plugin(it)) for it in interpreter_of(self._config).absent.values()}
+        for method in self._config.hook.pytest_testnodedown.get_hookimpls():
+            package = package_of(method.plugin)
+            if package not in _HAVE_THEIR_PART_OUTSIDE and (self._is_implied or package in absent):
+                hooks.disable(method)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collectstart(self) -> None:
@@ -46,9 +63,20 @@ class JailedWorkers:
     @pytest.hookimpl(optionalhook=True, trylast=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput[KEY].update(only_collect=self._only_collects, is_implied=self._is_implied)
+        spec = node.gateway.spec
+        if self._has_own_python and spec.popen and not (spec.via or spec.python):
+            node.workerinput[KEY]["interpreter"] = interpreter_of(self._config)._asdict()
         xdist.split_events(
             node, lambda it: [*map(decode, it[1])] if type(it) is tuple and it[0] == BATCH else [it]
         )
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_testnodeready(self, node: Any) -> None:
+        """pytest heads each failure with this."""
+        if self._has_own_python:
+            python = interpreter_of(self._config)
+            version = tuple(map(int, python.version.split(".")))
+            node.workerinfo.update(version=python.version, version_info=version, executable=python.executable)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:

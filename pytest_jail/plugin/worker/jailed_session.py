@@ -1,7 +1,6 @@
 """The jail's side: an ordinary worker's session, whose events go to the supervisor as plain data."""
 
 import io
-import itertools
 import os
 import warnings
 from collections.abc import Generator
@@ -11,6 +10,7 @@ import pytest
 
 from pytest_jail.internals import capture
 from pytest_jail.internals.xdist import Worker
+from pytest_jail.own_jail import IS_LENT
 from pytest_jail.plugin.channel import messages
 from pytest_jail.plugin.channel.link import Link
 from pytest_jail.plugin.channel.output import Streams
@@ -20,7 +20,6 @@ from pytest_jail.plugin.compat.known import OTHER_OUTCOMES
 from pytest_jail.plugin.config import options, selection
 from pytest_jail.plugin.losses.endings import EndingSender
 from pytest_jail.plugin.plain.shapes import is_plain
-from pytest_jail.plugin.run.garbage import freeze_inherited
 from pytest_jail.plugin.worker import distribution
 from pytest_jail.sandbox.processes import last_words
 from pytest_jail.settings import DEFINITIONS
@@ -30,6 +29,7 @@ _IDS_AT_ONCE = 2000
 _TAKEN_OVER = (
     *("pytest_runtestloop", "pytest_runtest_logstart", "pytest_runtest_logreport"),
     *("pytest_runtest_logfinish", "pytest_collectreport", "pytest_warning_recorded"),
+    "pytest_internalerror",
 )
 
 
@@ -79,9 +79,15 @@ class JailedSession:
     """A plugin."""
 
     def __init__(
-        self, config: Any, worker: Worker, link: Link, streams: Streams, withheld: frozenset[bytes]
+        self,
+        config: Any,
+        worker: Worker | None,
+        link: Link,
+        streams: Streams,
+        withheld: frozenset[bytes],
+        ending: EndingSender | None,
     ) -> None:
-        freeze_inherited()
+        """``worker`` is None for a session that knows nothing of xdist."""
         self._config = config
         self._link = link
         #: What xdist would have sent.
@@ -90,15 +96,16 @@ class JailedSession:
         self._killed: set[str] = set()
         self._sender = Sender(config, link, streams)
         self._sender.arrive(withheld)
-        self._ending = EndingSender()
-        if config.workerinput[distribution.KEY]["is_implied"]:
-            config.pluginmanager.register(self._ending)
-        workers.count_reruns_locally()
-        workers.silence(config, worker.plugin, *_TAKEN_OVER)
-        worker.divert_events(self._on_event)
+        self._ending = ending
+        if ending:
+            config.pluginmanager.register(ending)
+        if worker:
+            workers.count_reruns_locally()
+            workers.silence(config, worker.plugin, *_TAKEN_OVER)
+            worker.divert_events(self._on_event)
         config.pluginmanager.unregister(name="jail-worker-host")
-        # Registering replays the warnings so far, which the supervisor has sent already.
-        self._is_live = False
+        # Registering replays the warnings so far. Those of a fork, the supervisor has sent already.
+        self._is_live = IS_LENT
         config.pluginmanager.register(self)
         self._is_live = True
 
@@ -111,20 +118,23 @@ class JailedSession:
         config = self._config
         if config.option.basetemp:
             os.makedirs(os.path.dirname(config.option.basetemp), exist_ok=True)
+        usage_error = None
         try:
             status = int(config.hook.pytest_cmdline_main(config=config))
         except pytest.UsageError as error:
-            status = pytest.ExitCode.USAGE_ERROR.value
-            distribution.tell_controller(config, usage_error="\n".join(map(str, error.args)))
+            status, usage_error = pytest.ExitCode.USAGE_ERROR.value, "\n".join(map(str, error.args))
         self._sender.settle(last=True)
-        said = {name: value for name, value in config.workeroutput.items() if is_plain({name: value})}
-        usage_error = said.get(distribution.KEY, {}).get("usage_error")
-        self._link.send_after_output(messages.SessionEnded(status, usage_error, said, self._ending.ending))
+        output = getattr(config, "workeroutput", {})
+        said = {name: value for name, value in output.items() if is_plain({name: value})}
+        usage_error = usage_error or said.get(distribution.KEY, {}).get("usage_error")
+        ending = self._ending.ending if self._ending else (None, {})
+        self._link.send_after_output(messages.SessionEnded(status, usage_error, said, ending))
 
     def _on_event(self, name: str, **fields: Any) -> None:
         self._events[name] = fields
-        if name == "internal_error":
-            self._link.send(messages.Broken(fields["formatted_error"]))
+
+    def pytest_internalerror(self, excrepr: object) -> None:
+        self._link.send(messages.Broken(str(excrepr)))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
@@ -180,10 +190,10 @@ class JailedSession:
             self._link.send(messages.CollectorEnded(report.nodeid, data))
 
     def _send_items(self, items: list[pytest.Item]) -> None:
-        groups = self._events["collectionfinish"].get("group_names")
-        for batch in itertools.batched(enumerate(items), _IDS_AT_ONCE, strict=False):
-            rows = [[item.nodeid, groups and groups[index], self._own_limits(item)] for index, item in batch]
-            self._link.send(messages.Items(rows))
+        groups = self._events.get("collectionfinish", {}).get("group_names")
+        rows = [[it.nodeid, groups and groups[at], self._own_limits(it)] for at, it in enumerate(items)]
+        for first in range(0, len(rows), _IDS_AT_ONCE):
+            self._link.send(messages.Items(rows[first : first + _IDS_AT_ONCE]))
         self._link.send_after_output(messages.Collected(groups is not None))
 
     def _own_limits(self, item: pytest.Item) -> dict[str, object] | None:

@@ -38,6 +38,8 @@ class SessionReceiver(Receiver):
         theirs = {name: it for name, it in message.output.items() if not name.startswith(_NOT_THE_JAILS)}
         for adapter in self.run.adapters:
             theirs |= adapter.checked_output(message.output)
+        if text := message.usage_error:
+            message = message._replace(usage_error="\n".join([text, *self.notes.hints_for_python(text)]))
         self.stop, self.is_complete = message._replace(output=theirs), True
 
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
@@ -12,12 +12,15 @@ from pytest_jail import internals, judging
 from pytest_jail.errors import JailError
 from pytest_jail.internals import hooks, xdist
 from pytest_jail.internals.reports import own_fields
+from pytest_jail.plugin.channel.link import Link
 from pytest_jail.plugin.channel.messages import RunTest, SessionEnded
 from pytest_jail.plugin.channel.sender import serve
 from pytest_jail.plugin.compat import workers
 from pytest_jail.plugin.config import options
+from pytest_jail.plugin.losses.endings import EndingSender
 from pytest_jail.plugin.report import budgets, record
 from pytest_jail.plugin.run.child import Child, flush_terminal
+from pytest_jail.plugin.run.garbage import freeze_inherited
 from pytest_jail.plugin.run.receiver import Sections
 from pytest_jail.plugin.run.state import Run
 from pytest_jail.plugin.worker import distribution, jailed_session
@@ -31,6 +34,8 @@ from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import Settings
 from pytest_jail.text import format_size
 from pytest_jail.verdicts import Outcome, Verdict
+lazy from pytest_jail.plugin.interpreter import finding
+lazy from pytest_jail.plugin.worker.lent_launch import launch
 
 #: Each kill during collection costs a new collection.
 _MOST_KILLED_COLLECTORS = 100
@@ -122,7 +127,8 @@ class Supervisor:
             for it in map(os.path.realpath, folders)
             if os.path.isdir(it) and not f"{it}/".startswith(shown)
         ]
-        return spec._replace(writable=(*spec.writable, *more), adjustable=True)
+        spec = spec._replace(writable=(*spec.writable, *more), adjustable=True)
+        return finding.adapt(config, spec) if self._settings.python else spec
 
     def _open_jail(self, is_first: bool) -> Collection | None:
         """Start sessions until one gets through its collection. None if none can."""
@@ -133,16 +139,16 @@ class Supervisor:
                     self._run, self._spec(), is_only_fork=is_first and not self._killed
                 )
                 flush_terminal()
-                link = child.fork(shared=True)
-            except JailError as error:
+                if self._settings.python:
+                    launch(self._run, child)
+                elif link := child.fork(shared=True):
+                    self._be_the_session(child, link)
+            except (JailError, pytest.UsageError) as error:
                 self._close_jail()
                 self._obstacle = str(error)
                 if is_first:
                     self._report_collector(_WHOLE_WORKER, Outcome(Verdict.BROKEN, str(error)), str(error), [])
                 return None
-            if link:
-                parts = self._config, self._xdist, link, child.streams, self._run.withheld
-                serve(link, lambda: jailed_session.JailedSession(*parts).run())  # noqa: B023 - it never returns
             collection = Collection(self._run, child, self._killed)
             outcome = collection.finish(last=False)
             name = collection.collector
@@ -164,6 +170,15 @@ class Supervisor:
             self._recorder.start_anew(child.jail)
             return collection
         return None
+
+    def _be_the_session(self, child: Child, link: Link) -> NoReturn:
+        def work() -> None:
+            freeze_inherited()
+            ending = EndingSender() if options.is_one_worker_implied(self._config) else None
+            parts = self._config, self._xdist, link, child.streams, self._run.withheld, ending
+            jailed_session.JailedSession(*parts).run()
+
+        serve(link, work)
 
     def _close_jail(self) -> None:
         child, self._child = self._child, None

@@ -1,4 +1,4 @@
-"""Root filesystems from tarballs, OCI image layouts and ``docker save`` archives.
+"""Root filesystems from tarballs, OCI image layouts, ``docker save`` archives and registries.
 
 A jail with a rootfs imports this module and cache.py. The rest loads only when there is an image to unpack.
 """
@@ -11,12 +11,12 @@ from pytest_jail.errors import ImageError
 
 
 @contextmanager
-def blaming(source: str) -> Iterator[None]:
+def blaming(source: str, act: str = "unpack") -> Iterator[None]:
     """Name the image in whatever goes wrong."""
     try:
         yield
     except (ImageError, OSError) as error:
-        raise ImageError(f"cannot unpack {source}: {error}") from None
+        raise ImageError(f"cannot {act} {source}: {error}") from None
 
 
 def holds_image(directory: str) -> bool:

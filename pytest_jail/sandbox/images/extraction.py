@@ -1,7 +1,7 @@
 """Applying tar archives to a directory, so that nothing can land outside it.
 
-The directory starts empty and nobody else writes to it, so this module knows every directory and symlink
-in it. It follows symlinks itself, with the directory as "/", and gives the kernel only paths without any.
+Nobody else writes to the directory, so this module knows every directory and symlink in it.
+It follows symlinks itself, with the directory as "/", and gives the kernel only paths without any.
 """
 
 import errno
@@ -32,7 +32,7 @@ def _clean(name: str) -> str:
 
 
 class Tree:
-    """An empty directory to apply archives to. Paths here are relative to it, and "" is its top."""
+    """A directory to apply archives to. Paths here are relative to it, and "" is its top."""
 
     def __init__(self, directory: str, budget: Budget) -> None:
         self._budget = budget
@@ -50,6 +50,20 @@ class Tree:
 
     def __exit__(self, *exception: object) -> None:
         os.close(self._fd)
+
+    def take_stock(self) -> None:
+        """Unless the directory starts empty, call this first."""
+        pending = [""]
+        while pending:
+            path = pending.pop()
+            status = os.stat(path or ".", dir_fd=self._fd, follow_symlinks=False)
+            if stat.S_ISLNK(status.st_mode):
+                self._symlinks[path] = os.readlink(path, dir_fd=self._fd)
+            elif stat.S_ISDIR(status.st_mode):
+                owner = (status.st_uid, status.st_gid) if self._as_root else None
+                self._directories[path] = Attributes(status.st_mode, owner, status.st_mtime_ns, ())
+                os.chmod(path or ".", 0o700, dir_fd=self._fd)
+                pending += (_join(path, it) for it in safe_files.list_directory(self._fd, path or "."))
 
     def apply(self, archive: Archive, whiteout: Callable[[str, bool], None] | None = None) -> None:
         """Unpack an archive. If it is a layer, ``whiteout`` gets each path and whether it is opaque."""

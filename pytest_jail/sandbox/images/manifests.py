@@ -4,25 +4,26 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from pytest_jail.errors import ImageError, SettingError
+from pytest_jail.image_names import DIGEST
 from pytest_jail.sandbox import json_fields
 from pytest_jail.sandbox.json_fields import Fields
 
-_INDEXES = (
+INDEXES = (
     "application/vnd.oci.image.index.v1+json",
     "application/vnd.docker.distribution.manifest.list.v2+json",
 )
-_MANIFESTS = (
+MANIFESTS = (
     "application/vnd.oci.image.manifest.v1+json",
     "application/vnd.docker.distribution.manifest.v2+json",
 )
 _LAYER = r"application/vnd\.(oci\.image\.layer|docker\.image\.rootfs)\.[\w.]*tar([+.](gzip|zstd))?"
-_DIGEST = r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}"
 _TAG = "org.opencontainers.image.ref.name"
-_LARGEST_DOCUMENT = 4 << 20
+LARGEST_DOCUMENT = 4 << 20
 _MOST_INDEXES = 64
 #: What each machine runs, by the names that images use. Its own comes first.
 _ARCHITECTURES = {"x86_64": ("amd64", "386"), "aarch64": ("arm64", "arm")}
@@ -34,6 +35,17 @@ class Layer(NamedTuple):
     digest: str | None
     #: Of the uncompressed archive.
     diff_id: str
+
+
+class Image(NamedTuple):
+    #: Lowest first.
+    layers: list[Layer]
+    #: Each as NAME=VALUE.
+    env: list[str]
+
+
+#: Puts a blob in its place in a layout, given its digest, its size and whether it is a manifest or an index.
+Fetch = Callable[[str, int, bool], None]
 
 
 def digest_of(file: io.BufferedReader, algorithm: str = "sha256") -> str:
@@ -49,19 +61,19 @@ def verify(file: io.BufferedReader, digest: str) -> None:
         raise ImageError(f"it is truncated or corrupt: a blob does not match its digest {digest}")
 
 
-def find_layers(directory: str, tag: str | None = None) -> list[Layer]:
-    """The layers of the one image there that is for this machine and has that tag, lowest first."""
-    store = _Store(directory)
+def find_image(directory: str, tag: str | None = None, fetch: Fetch | None = None) -> Image:
+    """The one image there that is for this machine and has that tag."""
+    store = _Store(directory, fetch)
     try:
         if os.path.lexists(f"{directory}/manifest.json"):
-            return store.docker_layers(tag)
-        return store.oci_layers(tag)
+            return store.docker_image(tag)
+        return store.oci_image(tag)
     except SettingError as error:
         raise ImageError(f"its index, manifest or configuration is malformed: {error}") from None
 
 
 def _checked(digest: str) -> str:
-    if not re.fullmatch(_DIGEST, digest):
+    if not re.fullmatch(DIGEST, digest):
         raise ImageError(f"{digest!r} is not a sha256 or sha512 digest")
     return digest
 
@@ -85,70 +97,87 @@ def _choose(images: list[tuple[list[str], Any]], tag: str | None) -> Any:
     return chosen[0]
 
 
+def _diff_ids(configuration: Fields, count: int) -> list[str]:
+    system, architecture = configuration.text("os"), configuration.text("architecture")
+    if system != "linux" or architecture not in _architectures():
+        built_for = f"{system}/{architecture}"
+        raise ImageError(f"it is for {built_for!r}, and this machine is linux/{_architectures()[0]}")
+    rootfs = configuration.section("rootfs", required=True)
+    if (kind := rootfs.text("type")) != "layers":
+        raise ImageError(f"its rootfs has the unknown type {kind!r}")
+    diff_ids = rootfs.items("diff_ids", str)
+    if len(diff_ids) != count:
+        raise ImageError(f"its manifest has {count} layers, and its configuration {len(diff_ids)}")
+    return [*map(_checked, diff_ids)]
+
+
+def _variables(configuration: Fields) -> list[str]:
+    return [it for it in configuration.section("config").items("Env", str) if it.find("=") > 0]
+
+
 class _Store:
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: str, fetch: Fetch | None) -> None:
+        self._fetch = fetch
         self._directory = os.path.realpath(directory)
         self._indexes = 0
 
-    def docker_layers(self, tag: str | None) -> list[Layer]:
+    def docker_image(self, tag: str | None) -> Image:
         listed = Fields({"images": self._load("manifest.json")}).sections("images")
         image = Fields(_choose([(it.items("RepoTags", str), it.fields) for it in listed], tag))
         named = re.fullmatch(r"(?:.*[/:])?([0-9a-f]{64})(?:\.json)?", image.text("Config"))
         configuration = Fields(self._load(image.text("Config"), f"sha256:{named[1]}" if named else None))
-        return self._pair([(self._find(name), None) for name in image.items("Layers", str)], configuration)
+        names = image.items("Layers", str)
+        diff_ids = _diff_ids(configuration, len(names))
+        layers = [Layer(self._find(name), None, it) for name, it in zip(names, diff_ids, strict=True)]
+        return Image(layers, _variables(configuration))
 
-    def oci_layers(self, tag: str | None) -> list[Layer]:
+    def oci_image(self, tag: str | None) -> Image:
         if not (version := Fields(self._load("oci-layout")).text("imageLayoutVersion")).startswith("1."):
             raise ImageError(f"its layout has the version {version!r}, and only 1 is known")
         images = [
-            ([name] if (name := entry.section("annotations").get(_TAG, str)) else [], digest)
+            ([name] if (name := entry.section("annotations").get(_TAG, str)) else [], found)
             for entry in Fields(self._load("index.json")).sections("manifests")
-            if (digest := next(self._manifests(entry), None))
+            if (found := next(self._manifests(entry), None))
         ]
-        manifest = self._load_blob(_choose(images, tag))
-        blobs: list[tuple[str, str | None]] = []
-        for layer in manifest.sections("layers"):
-            kind, digest, wanted = layer.text("mediaType"), layer.text("digest"), layer.get("size", int)
+        digest = _choose([(names, it.text("digest")) for names, it in images], tag)
+        manifest = self._load_blob(next(it for _, it in images if it.text("digest") == digest))
+        listed = manifest.sections("layers")
+        for kind in (it.text("mediaType") for it in listed):
             if not re.fullmatch(_LAYER, kind):
                 raise ImageError(f"a layer has the unsupported media type {kind!r}")
-            path = self._find(self._blob(digest))
-            if (size := os.path.getsize(path)) != wanted:
-                raise ImageError(f"it is truncated or corrupt: {digest} has {size} bytes, not {wanted!r}")
-            blobs.append((path, digest))
-        return self._pair(blobs, self._load_blob(manifest.section("config").text("digest")))
+        configuration = self._load_blob(manifest.section("config"), is_manifest=False)
+        diff_ids = _diff_ids(configuration, len(listed))
+        return Image([*map(self._layer, listed, diff_ids, strict=True)], _variables(configuration))
 
-    def _manifests(self, descriptor: Fields) -> Iterator[str]:
-        """The digests of the manifests for this machine. The specification says to take the first."""
+    def _layer(self, descriptor: Fields, diff_id: str) -> Layer:
+        digest, wanted = descriptor.text("digest"), descriptor.get("size", int)
+        path = self._find(self._blob(descriptor, sys.maxsize, is_manifest=False))
+        if (size := os.path.getsize(path)) != wanted:
+            raise ImageError(f"it is truncated or corrupt: {digest} has {size} bytes, not {wanted!r}")
+        return Layer(path, digest, diff_id)
+
+    def _manifests(self, descriptor: Fields) -> Iterator[Fields]:
+        """The descriptors of the manifests for this machine. The specification says to take the first."""
         platform, kind = descriptor.section("platform"), descriptor.text("mediaType")
         if platform.fields and (platform.text("os"), platform.text("architecture")) != (
             "linux",
             _architectures()[0],
         ):
             return
-        if kind in _MANIFESTS and not descriptor.get("artifactType", str):
-            yield descriptor.text("digest")
-        elif kind in _INDEXES:
+        if kind in MANIFESTS and not descriptor.get("artifactType", str):
+            yield descriptor
+        elif kind in INDEXES:
             self._indexes += 1
             if self._indexes > _MOST_INDEXES:
                 raise ImageError(f"it has more than {_MOST_INDEXES} nested indexes")
-            for entry in self._load_blob(descriptor.text("digest")).sections("manifests"):
+            for entry in self._load_blob(descriptor).sections("manifests"):
                 yield from self._manifests(entry)
 
-    def _pair(self, blobs: list[tuple[str, str | None]], configuration: Fields) -> list[Layer]:
-        system, architecture = configuration.text("os"), configuration.text("architecture")
-        if system != "linux" or architecture not in _architectures():
-            built_for = f"{system}/{architecture}"
-            raise ImageError(f"it is for {built_for!r}, and this machine is linux/{_architectures()[0]}")
-        rootfs = configuration.section("rootfs", required=True)
-        if (kind := rootfs.text("type")) != "layers":
-            raise ImageError(f"its rootfs has the unknown type {kind!r}")
-        diff_ids = rootfs.items("diff_ids", str)
-        if len(diff_ids) != len(blobs):
-            raise ImageError(f"its manifest has {len(blobs)} layers, and its configuration {len(diff_ids)}")
-        return [Layer(*blob, _checked(diff_id)) for blob, diff_id in zip(blobs, diff_ids, strict=True)]
-
-    def _blob(self, digest: str) -> str:
-        return "blobs/" + _checked(digest).replace(":", "/")
+    def _blob(self, descriptor: Fields, largest: int, *, is_manifest: bool) -> str:
+        digest = _checked(descriptor.text("digest"))
+        if self._fetch:
+            self._fetch(digest, descriptor.number("size", largest), is_manifest)
+        return "blobs/" + digest.replace(":", "/")
 
     def _find(self, name: str) -> str:
         path = os.path.join(self._directory, name)
@@ -158,17 +187,18 @@ class _Store:
             raise ImageError(f"{name!r} leads outside the image")
         return path
 
-    def _load_blob(self, digest: str) -> Fields:
-        return Fields(self._load(self._blob(digest), digest))
+    def _load_blob(self, descriptor: Fields, *, is_manifest: bool = True) -> Fields:
+        name = self._blob(descriptor, LARGEST_DOCUMENT, is_manifest=is_manifest)
+        return Fields(self._load(name, descriptor.text("digest")))
 
     def _load(self, name: str, digest: str | None = None) -> Any:
         path = self._find(name)
-        if os.path.getsize(path) > _LARGEST_DOCUMENT:
-            raise ImageError(f"{name!r} is larger than {_LARGEST_DOCUMENT >> 20} MiB")
+        if os.path.getsize(path) > LARGEST_DOCUMENT:
+            raise ImageError(f"{name!r} is larger than {LARGEST_DOCUMENT >> 20} MiB")
         with open(path, "rb") as file:
             if digest:
                 verify(file, digest)
             try:
-                return json_fields.load(file.read(), _LARGEST_DOCUMENT)
+                return json_fields.load(file.read(), LARGEST_DOCUMENT)
             except SettingError as error:
                 raise ImageError(f"{name!r}: {error}") from None

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 
 from pytest_jail.errors import ImageError
 from pytest_jail.sandbox.host.cleanup import remove_directory
-from pytest_jail.sandbox.images import blaming, holds_image, safe_files
+from pytest_jail.sandbox.images import blaming, holds_image, safe_files, variables
 from pytest_jail.sandbox.images.archive import Archive, Budget
 from pytest_jail.sandbox.images.extraction import Tree
-from pytest_jail.sandbox.images.manifests import Layer, find_layers, verify
+from pytest_jail.sandbox.images.manifests import Image, Layer, find_image, verify
 
 #: What the top of a root holds, and a folder that only encloses one is not called.
 _USUAL = {"bin", "etc", "lib", "opt", "sbin", "usr"}
@@ -42,13 +42,25 @@ def open_archive(path: str, label: str, budget: Budget, layer: Layer | None = No
         yield Archive(file, budget, layer.diff_id if layer else None, lambda: show(file.tell()))
 
 
-def unpack_layers(layers: list[Layer], directory: str) -> None:
+def unpack_image(image: Image, directory: str) -> None:
     budget = Budget()
     os.mkdir(directory, 0o700)
     with Tree(directory, budget) as tree:
-        for number, layer in enumerate(layers, 1):
-            with open_archive(layer.path, f"layer {number} of {len(layers)}", budget, layer) as archive:
+        for number, layer in enumerate(image.layers, 1):
+            with open_archive(layer.path, f"layer {number} of {len(image.layers)}", budget, layer) as archive:
                 tree.apply(archive, tree.hide)
+        tree.finish()
+    if image.env:
+        variables.store(directory, image.env)
+
+
+def apply_changes(source: str, root: str) -> None:
+    """Apply one layer to a root that nobody else can reach yet."""
+    budget = Budget()
+    with Tree(root, budget) as tree:
+        tree.take_stock()
+        with open_archive(source, "keeping the changes", budget) as archive:
+            tree.apply(archive, tree.hide)
         tree.finish()
 
 
@@ -83,7 +95,7 @@ def unpack(source: str, work: str, tag: str | None = None) -> str:
     if os.path.isdir(source):
         if not holds_image(source):
             raise ImageError("it is a directory, but no OCI image layout")
-        unpack_layers(find_layers(source, tag), root)
+        unpack_image(find_image(source, tag), root)
         return root
 
     # An archive may be compressed and has its manifest last, so only unpacking it tells what it is.
@@ -100,7 +112,7 @@ def unpack(source: str, work: str, tag: str | None = None) -> str:
         top = f"{outer}/{names[0]}"
         os.chmod(top, 0o755)
     if holds_image(top):
-        unpack_layers(find_layers(top, tag), root)
+        unpack_image(find_image(top, tag), root)
     elif tag is None:
         os.rename(top, root)
     else:

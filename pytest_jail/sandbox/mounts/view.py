@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 from pytest_jail.errors import JailError
+from pytest_jail.own_jail import LENT
 from pytest_jail.sandbox import host
 from pytest_jail.sandbox.host import Identity, within
 from pytest_jail.sandbox.mounts import installation, special
@@ -130,6 +131,8 @@ class View:
             installation.link_paths(self._link_way)
         for path in (*spec.readable, *spec.writable):
             self._link_way(path)
+        if spec.lent:
+            self._show(spec.lent, self._open_way(LENT), Kind.LAYERED, owner=(self._user.uid, self._user.gid))
         if spec.python and foreign:
             from pytest_jail.sandbox.mounts import foreign_root
 

@@ -1,6 +1,7 @@
 """Naming the processes in a jail."""
 
 import contextlib
+from collections.abc import Iterable
 
 from pytest_jail.sandbox import host
 from pytest_jail.text import printable
@@ -26,3 +27,12 @@ def command_lines(pids: list[int]) -> tuple[str, ...]:
                 name = " ".join(process.cmdline()) or process.name()
                 names.append(printable(" ".join(name[:_LONGEST_NAME].split())))
     return tuple(names)
+
+
+def host_pid(own: int, candidates: Iterable[int]) -> int | None:
+    """Which of a jail's processes has that number in the jail."""
+    for pid in candidates:
+        with contextlib.suppress(OSError):
+            if host.fields(f"/proc/{pid}/status")["NSpid"].split()[-1] == str(own):
+                return pid
+    return None

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
+from pytest_jail import own_jail
 from pytest_jail.native import linux
 from pytest_jail.native._native import ffi, lib
 from pytest_jail.native.steps import Inline, Low, Program, Record, Register, Step, call
@@ -18,8 +19,6 @@ _COPY, _BREAK = Register(7), Register(8)
 _PROTECTIONS = {"r": linux.PROT_READ, "w": linux.PROT_WRITE, "x": linux.PROT_EXEC}
 #: In a child: what its environment points into, and what it would cost page faults to free.
 _held: list[object] = []
-#: In a child: its folder if its jail has no namespaces, and whether the monitor enforces a limit.
-own_folder, is_monitored = "", False
 
 
 def _layout() -> list[int]:
@@ -108,8 +107,7 @@ def _settle(code: bytes, encoded: dict[bytes, bytes]) -> None:
 
 def move_into(address: bytes) -> None:
     """In a child, take in ``OpenJail.address``. Its variables were made for any jail of its kind."""
-    global own_folder, is_monitored
-    is_monitored, own_folder = bool(address), (folder := os.fsdecode(address[1:]))
+    own_jail.is_monitored, own_jail.folder = bool(address), (folder := os.fsdecode(address[1:]))
     parent = os.path.dirname(folder)
     for name, part in (("HOME", "home"), ("TMPDIR", "tmp")) if folder else ():
         if os.environ.get(name, "").startswith(f"{parent}/"):

@@ -1,17 +1,21 @@
 """In a payload: have its stacks written out when it crashes or is about to be killed. See witness.py."""
 
+__lazy_modules__ = ["traceback"]
+
 import _signal
 import contextlib
 import errno
 import faulthandler
 import os
 import posix
+import sys
+import traceback
 from typing import NoReturn
-lazy import traceback
 
 #: After the first of these the process ends. After the second it goes on.
 SIGNAL, PEEK = _signal.SIGRTMAX - 3, _signal.SIGRTMAX - 4
 COMPLAINT = "Fatal Python error: refused memory\n"
+_NO_C_STACK = {"c_stack": False} if sys.version_info[1] >= 14 else {}
 _exit, _getpid = posix._exit, posix.getpid
 
 
@@ -33,7 +37,7 @@ class _Exit:
 
 def prepare(pipe: int) -> None:
     """Forks inherit this. The signal's usual action follows the writing, and ends the process."""
-    faulthandler.enable(pipe, c_stack=False)
+    faulthandler.enable(pipe, **_NO_C_STACK)
     faulthandler.register(SIGNAL, pipe, chain=True)
     faulthandler.register(PEEK, pipe)
     if os._exit is _exit:

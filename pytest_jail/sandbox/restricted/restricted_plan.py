@@ -21,7 +21,7 @@ from pytest_jail.values import User
 from pytest_jail.verdicts import Limits
 lazy from pytest_jail.sandbox.network.gates import address_of
 
-_NEED_NAMESPACES = ("rootfs", "hostname", "user", "capabilities", "sysctl", "publish")
+_NEED_NAMESPACES = ("rootfs", "python", "hostname", "user", "capabilities", "sysctl", "publish")
 
 
 def beyond_reach(spec: Spec) -> str | None:
