@@ -29,7 +29,7 @@ _KILLED = 128 + signal.SIGKILL
 _USAGE = """%(prog)s [OPTION...] ROOTFS COMMAND [ARG...]
        %(prog)s [OPTION...] --bundle DIR"""
 _DESCRIPTION = """Run a command in a jail. Its writes to ROOTFS are thrown away.
-ROOTFS is a directory, a tarball, an OCI image layout or a docker save archive.
+ROOTFS is a directory, a tarball, an OCI image layout, a docker save archive or docker://IMAGE.
 Everything after COMMAND is the command's own."""
 _EPILOG = """The exit status is the command's, 128 plus a signal's number, 125 when the jail fails,
 126 when the command cannot be run, and 127 when it is not found."""

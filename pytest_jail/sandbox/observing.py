@@ -45,6 +45,10 @@ class Observed(Metered):
         """Since the last call. Empty unless the spec ``holds_pytest``."""
         return {port for tap in self._taps for port in network.refused_ports(tap)}
 
+    def refused_changes(self) -> dict[str, str]:
+        """Without namespaces: each file that it has tried to change since the last call, and the program."""
+        return {}
+
     def has_served(self, port: int) -> bool:
         return network.has_served(self.pid, port)
 

@@ -28,6 +28,7 @@ _EMPTY = requests.encode(requests.EMPTY)
 _START_KILLING = requests.encode(requests.EMPTY, value=1)
 #: In a fork: what its parent closes.
 _left_behind: list[object] = []
+_LOOK_MILLISECONDS = 100
 _PLACEHOLDER = NAME.encode()
 
 
@@ -216,6 +217,11 @@ class OpenJail(Observed):
 
     def admit(self, process: Process) -> Process:
         """Wait until an invited process is in the jail."""
+        if self.hold:  # a limit may be too low to start under
+            for _ in range(PATIENCE_MILLISECONDS // _LOOK_MILLISECONDS):
+                if is_readable(process.fileno(), _LOOK_MILLISECONDS):
+                    break
+                self.hold.let_die()
         reply = self._init.reply(process.socket)
         if reply.kind == requests.FAILED:
             steps = [step for program in process.steps for step in program.steps]

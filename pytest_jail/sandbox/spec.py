@@ -46,6 +46,8 @@ class Spec(NamedTuple):
     adjustable: bool = False
     #: It is for a fork of pytest. The connections that it is refused are noted, for hints.
     holds_pytest: bool = False
+    #: How the names begin of the files that tools write for themselves, which no test misses.
+    by_products: tuple[str, ...] = ()
     #: At its memory limit it is held still, and not killed at once, so that it can say where it was.
     holds_at_limit: bool = False
     #: A delegated cgroup to create jails under, in place of the caller's own.

@@ -134,11 +134,19 @@ SWALLOWED = {
     "renames": "os.rename('data.txt', 'stray.txt')",
     "copies": "shutil.copy('data.txt', 'stray.copy')",
     "starts_a_database": "sqlite3.connect('stray.db').execute('create table t(v)')",
+    "a_program_writes": "subprocess.run('echo > stray.out; true', shell=True)",
+    "a_program_removes": "subprocess.run(['rm', '-rf', 'data.txt'])",
+    "a_program_links": "subprocess.run(['ln', '-s', 'data.txt', 'stray.link'])",
+    "a_program_edits": "subprocess.run(['sed', '-i', 's/a/b/', 'data.txt'])",
+    "a_library_in_c_writes": "ctypes.CDLL(None).fopen(b'stray.c', b'w')",
+    "sets_a_mode": "os.chmod('data.txt', 0o600)",
+    "truncates": "os.truncate('data.txt', 5)",
+    "follows_a_link": "os.symlink(__file__, it := os.path.expanduser('~/it')); open(it, 'a')",
 }
 
 
 def test_a_refusal_that_the_project_swallows_does_not_turn_a_test_green(run_suite):
-    source = "import contextlib, os, pathlib, shutil, sqlite3\n" + "".join(
+    source = "import contextlib, ctypes, os, pathlib, shutil, sqlite3, subprocess, sys\n" + "".join(
         f"def test_{name}():\n    before = os.listdir()\n    with contextlib.suppress(Exception): {act}\n"
         "    assert os.listdir() == before\n"
         for name, act in SWALLOWED.items()
@@ -148,6 +156,8 @@ def test_a_refusal_that_the_project_swallows_does_not_turn_a_test_green(run_suit
     (tmp_path / "link").symlink_to(__file__), (tmp_path / "link").unlink()
     os.close(os.open("new", os.O_CREAT, dir_fd=os.open(tmp_path, os.O_RDONLY)))
     open(os.devnull, "w").close()
+    subprocess.run("echo >/dev/stderr; mkdir -p . ~/a/b; rm -rf absent ~/a", shell=True, check=True)
+    subprocess.run([sys.executable, "-E", "-c", "import test_it"], check=True)
     """
     files = {"test_it.py": source, "data.txt": ""}
     for scope in ("test", "worker"):
@@ -155,7 +165,7 @@ def test_a_refusal_that_the_project_swallows_does_not_turn_a_test_green(run_suit
         assert [name for name, word in done.outcomes if word == "PASSED"] == ["test_harmless"], done.output
     one = "--jail", LANDLOCK, "-k", "test_writes"
     done = run_suite(files, *one)
-    assert "stray at test_it.py:4" in done.output
+    assert "/stray by python" in done.output
     assert "assert os.listdir() == before" in run_suite(files, *one, *done.fix()).output
     assert run_suite(files, *one, re.search(r"--jail-withhold=[^\s)]+", done.output)[0]).status == 0
 

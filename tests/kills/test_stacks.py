@@ -107,7 +107,7 @@ def write(name):
         for _ in range(12): file.write(bytes(1 << 20))
         os.fsync(file.fileno())
 def test_after_writing_to_a_disk():
-    write("out/written"); test_swallowed(); time.sleep(0.2)
+    write("out/written"); test_swallowed()
 def test_among_many_files(tmp_path):
     for number in range(10_000): (tmp_path / str(number)).touch()
     test_swallowed()

@@ -249,6 +249,7 @@ def test_plugins_get_a_workers_whole_output_or_none(project, test, options, told
     done = project.run(WORKER, *options, plugins=["pytest_metadata.plugin"])
     done.has(f"the worker {told}", f"*= {result} in *")
     assert "INTERNALERROR" not in done.output
+    assert ("OOM-KILLED" in done.output) is ("--jail-memory=1m" in options)
 
 
 def test_a_kill_has_its_phase_though_a_plugin_holds_the_reports_back(project):

@@ -62,7 +62,7 @@ class Sender:
         self.item: pytest.Item | None = None
         #: How many warnings and log records this test has sent.
         self.copies = 0
-        self._keywords = self._marks = self._subprocess_faults = self._blocks_read = 0
+        self._keywords = self._marks = self._subprocess_faults = self._blocks = 0
         self._has_complained = False
         self._subprocess_peaks: SubprocessPeaks | None = None
         streams.adopt(self._captured)
@@ -159,16 +159,17 @@ class Sender:
         # A subprocess may have been killed for memory. Waiting lets pytest see that, in this very phase.
         faults = _getrusage(resource.RUSAGE_CHILDREN).ru_minflt
         may_be_out = self._has_complained or faults != self._subprocess_faults
-        if may_be_out or (report.when == "call" and self._needs_a_look()):
-            self._subprocess_faults = faults
+        if may_be_out or (report.when == "call" and self.needs_a_look()):
+            usage = _getrusage(resource.RUSAGE_SELF)
+            self._subprocess_faults, self._blocks = faults, usage.ru_inblock + usage.ru_oublock
             self.link.ask(message)
         else:
             self.link.send_after_output(message)
 
-    def _needs_a_look(self) -> bool:
+    def needs_a_look(self) -> bool:
         """Without a cgroup, or beside much page cache, a peak can be told only while this process lives."""
-        before, self._blocks_read = self._blocks_read, _getrusage(resource.RUSAGE_SELF).ru_inblock
-        return own_jail.is_monitored or self._blocks_read > before + _MANY_BLOCKS
+        usage = _getrusage(resource.RUSAGE_SELF)
+        return own_jail.is_monitored or usage.ru_inblock + usage.ru_oublock > self._blocks + _MANY_BLOCKS
 
     def send_stopping(self, session: pytest.Session) -> None:
         self.link.send(messages.Stopping(str(session.shouldstop or ""), str(session.shouldfail or "")))

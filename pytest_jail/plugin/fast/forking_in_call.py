@@ -15,7 +15,6 @@ from typing import Any, NoReturn
 
 import pytest
 
-from pytest_jail import own_jail
 from pytest_jail.internals import fixtures, hooks, reports
 from pytest_jail.plugin.channel.messages import Passed, RunTest
 from pytest_jail.plugin.channel.sender import leave
@@ -91,7 +90,7 @@ class InCall(Inside):
             self._head_start = entered - began
 
     def _has_anything_to_report(self) -> bool:
-        if own_jail.is_monitored:  # a peak can be told only while this process lives
+        if self._sender.needs_a_look():
             return True
         if self._records.close() or self._sender.probe.has_notes() or self._has_stray_exceptions():
             return True

@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 
 from pytest_jail.internals import fixtures
+from pytest_jail.plugin.compat.known import BY_PRODUCTS
 from pytest_jail.plugin.compat.written_files import PluginFiles
 from pytest_jail.plugin.config import options
 from pytest_jail.plugin.files.open_files import shared_files
@@ -117,7 +118,13 @@ class View:
             workers = getattr(self._config, "workerinput", {}).get("workercount", 1)
             cgroup = options.flag_path(self._config, "cgroup")
             spec = self._specs[settings] = Spec(
-                settings, *self._paths, sharers=workers, holds_pytest=True, holds_at_limit=True, cgroup=cgroup
+                settings,
+                *self._paths,
+                sharers=workers,
+                holds_pytest=True,
+                holds_at_limit=True,
+                by_products=BY_PRODUCTS,
+                cgroup=cgroup,
             )
         return spec
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-__lazy_modules__ = ["pytest_jail.plugin.losses.refused_writes"]
-
 import fnmatch
 import genericpath
 import os
@@ -20,7 +18,6 @@ from pytest_jail import own_jail
 
 if not own_jail.IS_LENT:
     from pytest_jail.native._native import lib
-    from pytest_jail.plugin.losses.refused_writes import RefusedWrites
 
 MOST_NOTED = 100
 _MOST_GATHERED = 20_000
@@ -156,14 +153,11 @@ class Probe:
         self._all_withheld = self.withheld = frozenset[bytes]()
         #: For each variable that was read, where a test's or conftest's own code did so, if it did.
         self._reads: dict[str, str | None] = {}
-        self._writes: RefusedWrites | None = None
         _watch_files()
 
     def watch_variables(self, withheld: Collection[bytes]) -> None:
         """Call this once the process has the jail's variables."""
         self._all_withheld = frozenset(withheld)
-        if own_jail.folder and self._writes is None:
-            self._writes = RefusedWrites(own_jail.folder, str(self._config.rootpath))
         if withheld:
             variables = _Variables(os.environ._data)  # type: ignore[attr-defined]
             variables.probe = self
@@ -173,13 +167,11 @@ class Probe:
     def reset(self) -> None:
         self.withheld = self._all_withheld
         self._reads.clear()
-        if self._writes:
-            self._writes.take()
         for gathered in (_paths, _modules, _addresses):
             gathered.clear()
 
     def has_notes(self) -> bool:
-        return bool(self._reads or (self._writes and self._writes.tried))
+        return bool(self._reads)
 
     def on_read(self, name: bytes, frame: FrameType | None) -> None:
         through, frame = _callers(frame)
@@ -210,8 +202,6 @@ class Probe:
         notes: dict[str, object] = {}
         if self._reads:
             notes["variables"], self._reads = list(self._reads.items()), {}
-        if self._writes and (tried := self._writes.take()):
-            notes["writes"] = tried
         if whole:
             try:
                 if missing := _missing(error):

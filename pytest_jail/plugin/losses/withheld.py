@@ -41,7 +41,7 @@ class Withheld:
         self._paths: list[str] = []
         #: Without namespaces: the paths of its PermissionErrors.
         self._refused: list[str] = []
-        #: And the files that the project's code has tried to change, each with the place.
+        #: And the files that it has tried to change, each with the program.
         self._writes: dict[str, str] = {}
         self._addresses: set[tuple[str, int]] = set()
         self._ports: set[int] = set()
@@ -54,14 +54,17 @@ class Withheld:
                 self._variables[name] = self._variables.get(name) or place
         self._paths = [*conform(notes.get("paths", []), [Raw]), *self._paths][:_MOST_PATHS]
         self._refused = [*conform(notes.get("refused", []), [Raw]), *self._refused][:_MOST_PATHS]
-        for path, place in conform(notes.get("writes", []), [(Raw, str)]):
-            if len(self._writes) < _MOST_NAMED and self._is_refused(path):
-                self._writes[path] = place
         self._addresses.update(conform(notes.get("addresses", []), [(Either(str, bytes), int)]))
 
     def listen(self) -> None:
-        """Take the refused connections so far as this test's."""
+        """Take the refused connections and changes so far as this test's."""
         self._ports |= self._jail.refused_ports()
+        self._take_changes()
+
+    def _take_changes(self) -> None:
+        for path, program in self._jail.refused_changes().items():
+            if len(self._writes) < _MOST_NAMED and self._is_refused(path):
+                self._writes[path] = program
 
     def include(self, other: Withheld) -> None:
         """Count what was looked for earlier, as by the condition of a ``skipif``."""
@@ -120,9 +123,10 @@ class Withheld:
         )
 
     def _after_refused_writes(self) -> str | None:
+        self._take_changes()
         if not self._writes:
             return None
-        tried = harmless(", ".join(f"{path} at {place}" for path, place in self._writes.items()))
+        tried = harmless(", ".join(f"{path} by {program}" for path, program in self._writes.items()))
         keeping = _setting("withhold", [*(self._settings.withhold or ()), *self._writes])
         lines = f"the test went on after its jail refused a change: {tried}", self._refused_writes("")
         return "\n".join([*filter(None, lines), f"If the jail is meant to refuse that, set {keeping}."])
@@ -167,6 +171,7 @@ class Withheld:
 
     def _refused_writes(self, text: str) -> str | None:
         """Without namespaces nothing can throw a write away, so it is refused."""
+        self._take_changes()
         own = self._jail.folder
         named = map(os.path.normpath, (*self._refused, *self._writes))
         paths = [it for it in named if "\0" not in it and it.startswith("/")]

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 MOST_CHANGES = 10_000
 _MOST_DISCARDED = 6
 #: Python and pytest write these by themselves, and nobody misses them.
-_BY_PRODUCTS = ("__pycache__", ".pytest_cache", *known.BY_PRODUCTS)
 _KEY = pytest.StashKey["Recorder"]()
 _UNEVENTFUL_KEYS = frozenset(("verdict", "message", "route", "reason", "shared", "holds", "is_first"))
 _uneventful: dict[tuple[object, ...], dict[str, Any]] = {}
@@ -90,7 +89,7 @@ class _Known:
         self.discarded: set[str] = set()
 
     def is_stale(self, path: str) -> bool:
-        return path in self.old_temporary or path.rpartition("/")[2].startswith(_BY_PRODUCTS)
+        return path in self.old_temporary or path.rpartition("/")[2].startswith(known.BY_PRODUCTS)
 
 
 class Recorder:
@@ -203,7 +202,7 @@ class Recorder:
         def skip(path: str) -> bool:
             if not path.startswith(self._project):
                 return not self._project.startswith(f"{path}/")
-            is_by_product = path.rpartition("/")[2].startswith(_BY_PRODUCTS)
+            is_by_product = path.rpartition("/")[2].startswith(known.BY_PRODUCTS)
             return path in named or path in copied or path == base or is_by_product
 
         found = changes(jail, limit=MOST_CHANGES, skip=skip)
@@ -229,7 +228,7 @@ def _has_files(directory: int) -> bool:
     from pytest_jail.sandbox.images.safe_files import list_directory
 
     try:
-        return not all(name.startswith(_BY_PRODUCTS) for name in list_directory(directory))
+        return not all(name.startswith(known.BY_PRODUCTS) for name in list_directory(directory))
     except PermissionError:
         return True
 

@@ -52,6 +52,9 @@ class Hold:
     alarm: int
     event: int
 
+    def let_die(self) -> None:
+        """If it stands still at its limit, have the kernel kill it."""
+
     def silence(self) -> None:
         """Call this before reading the counters for ``is_over``, so that no ring comes between the two."""
         raise NotImplementedError

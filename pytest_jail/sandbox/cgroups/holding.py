@@ -54,6 +54,10 @@ class V1Hold(Hold):
         with contextlib.suppress(BlockingIOError):
             self._has_rung = any(os.read(self.alarm, 8))
 
+    def let_die(self) -> None:
+        if self._is_waiting():
+            self._write("memory.oom_control", 0)
+
     def is_over(self, now: Counters, limit: int) -> bool:
         slack = max(limit // 32, min(limit // 8, _ROUGHNESS))
         is_squeezed = now.peak_memory_bytes >= limit and now.cache_bytes < slack

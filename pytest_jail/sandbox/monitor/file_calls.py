@@ -13,6 +13,7 @@ from pytest_jail.sandbox import host
 from pytest_jail.sandbox.monitor.family import Family
 from pytest_jail.sandbox.monitor.notices import CONTINUE, Handler, Notice, refusal, signed, through_proc
 from pytest_jail.sandbox.monitor.orders import Duties
+from pytest_jail.sandbox.monitor.refused_changes import RefusedChanges
 
 _CWD, _NO_FOLLOW = linux.AT_FDCWD, linux.AT_SYMLINK_NOFOLLOW
 _SHARED_MEMORY = re.compile(r"/dev/shm/([^/.][^/]*)")
@@ -22,6 +23,7 @@ _TERMINAL = re.compile(r"/dev/pts/([0-9]+)")
 class FileCalls:
     def __init__(self, family: Family, duties: Duties) -> None:
         self._family, self._duties = family, duties
+        self.refused = RefusedChanges(self._is_own, duties.by_products)
         self.handlers: dict[str, Handler] = {
             "chmod": lambda it, path, mode, *_: self._chmod(self._own(it, _CWD, path), mode),
             "fchmod": lambda it, fd, mode, *_: self._chmod(self._own(it, fd, None), mode),
@@ -39,12 +41,17 @@ class FileCalls:
             "unlink": self._unlink,
             "unlinkat": lambda it, _, path, *__: self._unlink(it, path),
         }
+        if duties.notes_refusals:
+            self.handlers = self.refused.around(self.handlers)
 
     def may_change(self, fd: int) -> bool:
         """What has no path is the jail's own, like a pipe or a file in memory."""
         path = os.readlink(through_proc(fd))
         if not path.startswith("/") or (path.startswith("/memfd:") and not os.fstat(fd).st_nlink):
             return True
+        return self._is_own(path)
+
+    def _is_own(self, path: str) -> bool:
         return path.startswith(self._duties.folder + "/") or any(
             host.within(path, it) for it in self._duties.writable
         )
@@ -56,6 +63,7 @@ class FileCalls:
         else:
             fd = notice.find(directory, path, follow=not flags & _NO_FOLLOW)
         if not self.may_change(fd):
+            self.refused.note(notice, os.readlink(through_proc(fd)))
             raise refusal(errno.EACCES)
         return fd
 

@@ -40,6 +40,9 @@ class Duties(NamedTuple):
     may_litter: bool = False
     #: What it is to find in /etc/hosts, if not the host's.
     hosts: bytes = b""
+    #: Its supervisor will ask which changes to files it was refused.
+    notes_refusals: bool = False
+    by_products: tuple[str, ...] = ()
 
 
 class Reading(NamedTuple):

@@ -95,6 +95,10 @@ class Charge:
         ports, self._sockets.refused_ports = self._sockets.refused_ports, set()
         return ports
 
+    def on_refused_changes(self) -> dict[str, str]:
+        tried, self._files.refused.tried = self._files.refused.tried, {}
+        return tried
+
     def on_went_abroad(self) -> bool:
         if self._sockets is None:
             return False

@@ -17,6 +17,9 @@ _IPC = """shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrc
 _ABSENT = "openat2 fchmodat2 utime utimes futimesat setxattrat removexattrat"
 _ATTRIBUTES = "setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr"
 _OWNERS_CALLS = "chmod fchmod fchmodat chown lchown fchown fchownat utimensat"
+_CHANGING = (
+    "creat mkdir mkdirat mknod mknodat rmdir unlinkat linkat symlink symlinkat rename renameat renameat2"
+)
 #: These change a file that is open only for reading: its flags, version, verity and encryption.
 _FILE_IOCTLS = (0x40086602, 0x40046602, 0x401C5820, 0x40087602, 0x40086604, 0x40806685, 0x800C6613)
 _SET_OWNER, _SET_OWNER_BY_POINTER, _OWNER_IOCTLS = 8, 15, (0x8901, 0x8902)
@@ -34,6 +37,8 @@ class Gaps(NamedTuple):
     truncation: bool
     #: It needs a copy of /etc/hosts with more names.
     hosts: bool
+    #: A test could pass because a change to a file was refused.
+    unnoticed_refusals: bool
 
 
 def _is(position: int, value: int, mask: int = 0xFFFFFFFF) -> Comparison:
@@ -76,8 +81,14 @@ def decided(gaps: Gaps) -> Iterator[Rule]:
         if gaps.hosts:
             yield from ask(name, _is(position, os.O_CLOEXEC, os.O_CLOEXEC | os.O_ACCMODE))
     yield from ask("link unlink")
-    yield from ask("linkat unlinkat", _is(0, linux.AT_FDCWD % 2**32))
-    if gaps.truncation:
+    if gaps.unnoticed_refusals:
+        yield from ask(_CHANGING)
+        for name, position in _OPENING.items():
+            for flag in (os.O_WRONLY, os.O_RDWR, os.O_CREAT):
+                yield from ask(name, _is(position, flag, flag))
+    else:
+        yield from ask("linkat unlinkat", _is(0, linux.AT_FDCWD % 2**32))
+    if gaps.truncation or gaps.unnoticed_refusals:
         yield from ask("truncate")
     if gaps.signals:
         yield from ask(" ".join(SIGNALLING))

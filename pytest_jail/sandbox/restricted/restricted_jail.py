@@ -45,7 +45,8 @@ class RestrictedJail(OpenJail):
                     os.chown(f"{self.folder}/{part}", self._uid, self._uid)
             is_online, spare = self.settings.network == "host", self._uid if plan.has_spare_uid else None
             own = self.folder, spare, plan.writable, is_online, not plan.has_landlock, plan.hosts
-            self._engage(self._runtime.monitor(), Duties._make((*self._duties()[:3], *own)), locks)
+            duties = Duties._make((*self._duties()[:3], *own, self.spec.holds_pytest, self.spec.by_products))
+            self._engage(self._runtime.monitor(), duties, locks)
         self._entry_fds += (*plan.shared_rulesets, *ruleset)
         self._add_line(self._init)
 
@@ -151,6 +152,11 @@ class RestrictedJail(OpenJail):
         return False
 
     # Files
+
+    def refused_changes(self) -> dict[str, str]:
+        with contextlib.suppress(OSError):  # the verdict will say so
+            return dict(self._ask("refused_changes"))
+        return {}
 
     def open_terminal(self) -> tuple[int, int]:
         master, slave = os.openpty()

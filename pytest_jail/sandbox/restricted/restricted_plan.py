@@ -71,6 +71,7 @@ class RestrictedPlan(Plan):
             signals=not self.has_spare_uid and version < landlock.GOVERNS_SIGNALS,
             truncation=self.has_landlock and version < landlock.GOVERNS_TRUNCATION,
             hosts=bool(self.hosts),
+            unnoticed_refusals=spec.holds_pytest,
         )
         restraints = Restraints(
             (*calls.decided(gaps), *self.task_rules()),
