@@ -119,25 +119,35 @@ class Witness:
     def _may_be_refused(self) -> bool:
         """On version 1 a system call that reaches the limit fails, while a page fault waits."""
         jail = self._jail
-        if jail.cgroups.version != "v1" or not jail.hold:
-            return False
-        return not jail.cgroups.counters(jail.name, jail.limits).is_waiting
+        return self._refuses() and not jail.cgroups.counters(jail.name, jail.limits).is_waiting
+
+    def _refuses(self) -> bool:
+        return self._jail.cgroups.version == "v1" and bool(self._jail.hold)
 
     def _ask(self, process: Process, verdict: Verdict, may_be_refused: bool) -> _Stacks:
         is_full = verdict is Verdict.OOM
-        if is_full and self.has_complained():
-            return self._stacks(self._take())
-        self.forget()
-        if may_be_refused:  # then it may have left the test, and be about to complain
-            self._await(process, PEEK, _PATIENCE, is_full)
+        if COMPLAINT in (text := self._take()) and is_full:
+            return self._stacks(text)
+        if is_full and self._refuses():
+            # After a refusal it may have left the test and be about to complain, even if it waits for a page.
+            complaint = Deadline(_PATIENCE * may_be_refused)
+
+            def has_answered() -> bool:
+                if not (self._text and complaint.has_passed()):
+                    return False
+                return bool(self._stacks(self._text)) or not _is_running(process.host_pid or 0)
+
+            self._await(process, PEEK, _PATIENCE_WITHOUT_MEMORY, is_full, has_answered)
             text = self._take()
             if found := self._stacks(text) or self._stacks(text.partition(COMPLAINT)[0]):
                 return found
         self._await(process, SIGNAL, _PATIENCE_WITHOUT_MEMORY if is_full else _PATIENCE, is_full)
         return self._stacks(self._take())
 
-    def _await(self, process: Process, number: int, seconds: float, is_full: bool) -> None:
-        """Send that signal, and read until the process has complained or ended, or the time is up."""
+    def _await(
+        self, process: Process, number: int, seconds: float, is_full: bool, until: Callable[[], bool] = bool
+    ) -> None:
+        """Send that signal, and read until that is true, it has complained or ended, or the time is up."""
         deadline, most = Deadline(seconds), self._room + _MOST_ROOM * is_full
         # Writing takes memory too, so the room comes first, and the process must not run on in it.
         process.send_signal(signal.SIGSTOP)
@@ -146,7 +156,8 @@ class Witness:
         process.send_signal(signal.SIGCONT)
         while process.poll() is None and not deadline.has_passed() and len(self._text) < _MOST_TEXT:
             is_readable(process.fileno(), 20)
-            if self.has_complained():
+            before = len(self._text)
+            if self.has_complained() or (len(self._text) == before and until()):
                 break
             self._make_room(most)
 
@@ -184,6 +195,11 @@ class Witness:
     def freed_bytes(self) -> int:
         """How far the payload is below the most that it has held."""
         return host.freed_bytes(self.process.host_pid or 0) if self.process else 0
+
+
+def _is_running(pid: int) -> bool:
+    """Or waiting for a core or a page."""
+    return (found := stat_of(pid)) is not None and found.state in (b"R", b"D")
 
 
 def _ticks(pid: int) -> int:

@@ -1,6 +1,6 @@
 """Run other projects' suites plain and in each kind of jail, and compare every test's outcome.
 
-    python tests/suites/run.py [--work DIR] [PROJECT...]
+    python tests/suites/run.py [--work DIR] [--rootless] [PROJECT...]
 
 Each project's source distribution is downloaded with pip, and installed under DIR with what its tests
 need. The exit status is 1 if any outcome differs that is not listed here as depending on an earlier test.
@@ -23,6 +23,7 @@ from typing import NamedTuple
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from support import differential, services
+from support.callers import Caller
 
 MODES = ["--jail", "--jail -n 2", "--jail-scope=worker -n 2"]
 
@@ -136,15 +137,19 @@ def database_port(suite):
         yield str(port)
 
 
-def check(name, suite, work, modes):
-    with database_port(suite) as port:
-        return compare(name, suite, work, modes, port)
-
-
-def compare(name, suite, work, modes, port):
+def check(name, suite, work, modes, kind):
     source, python = prepare(name, suite, work)
     folder = source if suite.in_source else work / name / "empty"
-    folder.mkdir(exist_ok=True)
+    for it in (folder, home := work / name / "home"):
+        it.mkdir(exist_ok=True)
+    with database_port(suite) as port, contextlib.closing(Caller(kind, work, home)) as caller:
+        subprocess.run(["chown", "-hR", str(caller.uid), work / name], check=True)
+        return compare(name, suite, work, modes, port, caller)
+
+
+def compare(name, suite, work, modes, port, caller):
+    source, python = prepare(name, suite, work)
+    folder = source if suite.in_source else work / name / "empty"
     env = {"PATH": f"{python.parent}:{os.environ['PATH']}"}
     env["PYTEST_SUITE_VARIABLES"] = json.dumps(
         {k: it.replace("PORT", port) for k, it in (suite.database or {}).items()}
@@ -153,7 +158,7 @@ def compare(name, suite, work, modes, port):
     def run(*arguments):
         plugins = ["support.suite_variables", "xdist.plugin", *suite.plugins]
         return differential.run(
-            folder, *suite.arguments, *arguments, plugins=plugins, env=env, python=[python]
+            folder, *suite.arguments, *arguments, plugins=plugins, env=env, python=[python], caller=caller
         )
 
     plain = run()
@@ -187,11 +192,13 @@ def main():
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "pytest-jail-suites"))
     parser.add_argument("projects", nargs="*", metavar="PROJECT", help=", ".join(SUITES))
     parser.add_argument("--mode", action="append", help=f"pytest's flags; default: each of {MODES}")
+    parser.add_argument("--rootless", action="store_true", help="as root on cgroup v1: run as another user")
     arguments = parser.parse_args()
+    kind = "rootless" if arguments.rootless else "root"
     if unknown := set(arguments.projects) - set(SUITES):
         parser.error(f"unknown project: {', '.join(sorted(unknown))}")
     results = [
-        check(name, SUITES[name], arguments.work.resolve(), arguments.mode or MODES)
+        check(name, SUITES[name], arguments.work.resolve(), arguments.mode or MODES, kind)
         for name in arguments.projects or SUITES
     ]
     return int(not all(results))

@@ -92,7 +92,16 @@ def environment(**more):
     return {**kept, **fixed, "PYTHONHASHSEED": "0", **more}
 
 
-def run(folder, *arguments, plugins=(), env=(), stdin=b"", python=(sys.executable,), has_plugin=True):
+def run(
+    folder,
+    *arguments,
+    plugins=(),
+    env=(),
+    stdin=b"",
+    python=(sys.executable,),
+    has_plugin=True,
+    caller=subprocess,
+):
     """Run pytest in ``folder`` with only the named plugins."""
     record, junit = folder.parent / f"{folder.name}.json", folder.parent / f"{folder.name}.xml"
     record.unlink(missing_ok=True)
@@ -101,8 +110,9 @@ def run(folder, *arguments, plugins=(), env=(), stdin=b"", python=(sys.executabl
     if not has_plugin:
         del argv[3:5]
     argv[:1] = python
-    done = subprocess.run(
+    done = caller.run(
         argv,
+        text=False,
         cwd=folder,
         env=environment(**dict(env)),
         input=stdin,
