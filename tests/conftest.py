@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import subprocess
+import zlib
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,29 @@ os.environ.pop("TOX_ENV_DIR", None)
 for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
     if signal.getsignal(number) is signal.SIG_IGN:
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+
+
+#: In these folders, what root may do and what a user may is itself the subject.
+_ALWAYS_BOTH = ("cli", "docs", "sandbox", "security")
+
+
+def pytest_addoption(parser):
+    text = "run most cases either as root or as an ordinary user, half of them each, and not as both"
+    parser.addoption("--one-caller", action="store_true", help=text)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.option.one_caller:
+        return
+    pairs = {}
+    for item in items:
+        if hasattr(item, "callspec") and item.path.parent.name not in _ALWAYS_BOTH:
+            others = sorted(it for it in item.callspec.id.split("-") if it not in ("root", "rootless"))
+            if "caller" in item.callspec.params:
+                pairs.setdefault(f"{item.path.name} {item.originalname} {others}", []).append(item)
+    spared = {it[zlib.crc32(name.encode()) % 2] for name, it in pairs.items() if len(it) == 2}
+    config.hook.pytest_deselected(items=[*spared])
+    items[:] = [it for it in items if it not in spared]
 
 
 @pytest.fixture(params=callers.kinds())

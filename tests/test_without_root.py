@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 from support import callers
 
+CORE = [f"protocol/test_{it}.py" for it in ("same_results", "verdicts", "module_scope", "forking_ahead")]
 GROUPS = {
     "files": [f"files/test_{it}.py" for it in ("changes", "export", "snapshots", "hostile_files")],
     "library": [f"library/test_{it}.py" for it in ("run", "spawn", "limits", "state")],
-    "protocol": ["protocol"],
+    "core": CORE,
+    "protocol": ["protocol", *(f"--ignore={it}" for it in CORE)],
     "untrusted": ["untrusted"],
 }
 

@@ -2,6 +2,8 @@
 
 import os
 import re
+import sys
+import traceback
 from fnmatch import fnmatch
 from typing import Any
 
@@ -15,14 +17,24 @@ from pytest_jail.remote.arranging import arrange, is_one_file, is_source, is_the
 from pytest_jail.remote.connection import Connection
 from pytest_jail.remote.errors import traceback_in_jail
 from pytest_jail.remote.loading import check_name, untrusted_spec
+from pytest_jail.remote.proxies.objects import is_remote
 from pytest_jail.remote.submission_files import Files, Unreadable, read_files
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.settings import Settings
+from pytest_jail.text import printable
 from pytest_jail.verdicts import Outcome
 
 _REFUSED_HINT = (
     "Without namespaces the module can write only to its working directory, its home and the folder that "
     "tempfile names. Use mounts for any other."
+)
+_TWO_COPIES_HINT = (
+    "The module has its own copy of {0} in its jail, which lacks what the tests have set up in theirs. "
+    "If {0} needs settings, give them in variables with env, or have the module make them."
+)
+_STAND_IN_HINT = (
+    "The module's objects stay in its jail, and code in C cannot take what stands in for them here: {}. "
+    "If that is the cause, check plain data from the object, such as its bytes or a list."
 )
 
 
@@ -74,10 +86,22 @@ class UntrustedModules(FreshJails):
 
     def pytest_exception_interact(self, call: pytest.CallInfo[None], report: Any) -> None:
         error = call.excinfo.value if call.excinfo else None
-        if isinstance(error, PermissionError) and traceback_in_jail(error):
-            connection = self.remote.connection
-            if connection and connection.jail.folder and hasattr(report.longrepr, "addsection"):
-                report.longrepr.addsection("jail", _REFUSED_HINT)
+        if error and hasattr(report.longrepr, "addsection") and (hint := self._hint(error)):
+            report.longrepr.addsection("jail", printable(hint))
+
+    def _hint(self, error: BaseException) -> str | None:
+        """For an ordinary error that the border between the test and the module may have caused."""
+        inside, connection = traceback_in_jail(error), self.remote.connection
+        if isinstance(error, PermissionError) and inside:
+            return _REFUSED_HINT if connection and connection.jail.folder else None
+        library = type(error).__module__.partition(".")[0]
+        if inside and f"-packages/{library}/" in inside and library in sys.modules:
+            return _TWO_COPIES_HINT.format(library)
+        if isinstance(error, TypeError) and not inside:
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            if names := [name for name, it in frame.f_locals.items() if is_remote(it)][:3]:
+                return _STAND_IN_HINT.format(", ".join(names))
+        return None
 
     def judged(self, node: Any, report: Any, outcome: Outcome) -> None:
         connection = self.remote.connection

@@ -73,7 +73,8 @@ class _Runtime:
         self.pid = os.getpid()
         self.lock = _thread.RLock()
         self.cgroups: dict[str | None, Cgroups] = {}
-        self.own_cgroups, self.own_scratch = OwnedDirectories(), OwnedDirectories()
+        self.own_cgroups = OwnedDirectories(cleanup.CGROUP_PREFIX)
+        self.own_scratch = OwnedDirectories(cleanup.SCRATCH_PREFIX)
         self.scratch: dict[tuple[bool, int], str] = {}
         #: Whether this host gives namespaces, once that is known, and the error if not.
         self.has_namespaces: bool | None = None

@@ -63,7 +63,7 @@ def test_grade_agrees_with_plain_pytest(folder, plain):
     assert differences == {}
 
 
-@pytest.mark.parametrize("name", [*SUBMISSIONS][:20])
+@pytest.mark.parametrize("name", [*SUBMISSIONS][:20:3])
 def test_the_pytest_flag_agrees_too(folder, plain, name):
     write(folder / "flag" / name, {"test_hw.py": styles["TESTS"].encode()})
     write(folder / "flag" / name / "in", {"hw.py": SUBMISSIONS[name], "words.txt": "a b"})

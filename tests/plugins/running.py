@@ -1,6 +1,7 @@
 import importlib.metadata
 import os
 import shlex
+import shutil
 import subprocess
 
 import pytest
@@ -15,6 +16,8 @@ def need(name):
 def run(project, plugins, arguments, runner=subprocess.run):
     names = dict.fromkeys(["xdist", differential.__name__, *plugins.split()])
     argv = differential.command(f"--basetemp={project.parent}/tmp", *shlex.split(arguments), plugins=names)
-    env = differential.environment(PYTHONDONTWRITEBYTECODE="1")
+    env = differential.environment()
+    # A test file may be edited within a second, and keep its size.
+    shutil.rmtree(project / "__pycache__", ignore_errors=True)
     env.pop("CI", None)  # some plugins write no snapshots there
     return runner(argv, cwd=project, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

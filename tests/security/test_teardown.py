@@ -57,7 +57,9 @@ class Run:
         held = [os.readlink(it.path) for it in os.scandir(f"/proc/{self.process.pid}/fd")]
         #: Its cgroups and scratch directories, each of which it holds open.
         self.owned = {
-            it for it in held if os.path.basename(it).startswith("pytest-jail-") and os.path.isdir(it)
+            it
+            for it in held
+            if os.path.basename(it).startswith(("pytest-jail-", "pytest_jail_")) and os.path.isdir(it)
         }
 
     def left(self):
@@ -92,7 +94,7 @@ def start(caller, tmp_path):
 def assert_nothing_is_left(run, caller):
     wait_until(lambda: not run.left() and not caller.leftovers())
     assert run.left() + caller.leftovers() == []
-    assert not list(run.folder.glob("tmp/pytest-jail-*"))
+    assert not list(run.folder.glob("tmp/pytest_jail_*"))
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ class Soak:
         return [
             *filter(is_alive, processes),
             *self.caller.leftovers(),
-            *self.folder.glob("tmp/pytest-jail-*"),
+            *self.folder.glob("tmp/pytest_jail_*"),
         ]
 
     def check_nothing_is_left(self):

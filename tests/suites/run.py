@@ -138,9 +138,8 @@ def database_port(suite):
 
 
 def check(name, suite, work, modes, kind):
-    source, python = prepare(name, suite, work)
-    folder = source if suite.in_source else work / name / "empty"
-    for it in (folder, home := work / name / "home"):
+    prepare(name, suite, work)
+    for it in (work / name / "empty", home := work / name / "home"):
         it.mkdir(exist_ok=True)
     with database_port(suite) as port, contextlib.closing(Caller(kind, work, home)) as caller:
         subprocess.run(["chown", "-hR", str(caller.uid), work / name], check=True)

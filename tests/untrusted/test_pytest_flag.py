@@ -244,3 +244,25 @@ def test_an_installed_reference_is_hidden_in_a_venv_inside_the_project(tmp_path)
 def test_bad_flags(tmp_path, options, message):
     done = run(write(tmp_path, {"solution.py": ""}), *options)
     assert done.returncode == 4 and message in done.stderr
+
+
+def test_an_ordinary_error_that_the_border_causes_is_named(tmp_path):
+    (tmp_path / "solution.py").write_text(
+        "import os\n"
+        "from django.http import HttpResponse\n"
+        "def page(): return HttpResponse().status_code\n"
+        "def view(): return os.scandir('/').__next__\n"
+        "def wrong(): return 1 + ''\n"
+        "def pieces(path): return path.split('-')\n"
+    )
+    (tmp_path / "test_it.py").write_text(
+        "import math, tempfile, django.conf, solution\n"
+        "django.conf.settings.configure()\n"
+        "def test_settings(): assert solution.page() == 200\n"
+        "def test_in_c(): held = solution.view(); math.sqrt(held)\n"
+        "def test_wrong(): solution.wrong()\n"
+        "def test_path(): assert len(solution.pieces(tempfile.mkdtemp())) == 1\n"
+    )
+    printed = run(tmp_path, "--jail-untrusted=solution").stdout
+    assert "3 failed, 1 passed" in printed and printed.count("- jail -") == 2, printed
+    assert "its own copy of django" in printed and "stands in for them here: held." in printed

@@ -48,7 +48,7 @@ _UNNAMED = (
 
 def shared_root() -> str:
     """Its name is long, so that a jail without namespaces can have a folder whose path is as long."""
-    os.makedirs(path := f"{os.path.realpath(scratch_directory())}/shared-with-the-jails", exist_ok=True)
+    os.makedirs(path := f"{os.path.realpath(scratch_directory())}/shared_with_the_jails", exist_ok=True)
     return path
 
 
@@ -83,7 +83,7 @@ class SharedFiles:
 
     def __init__(self, source: str, *, is_graded: bool) -> None:
         self._undo = ExitStack()
-        self.root = tempfile.mkdtemp(prefix="run-", dir=shared_root())
+        self.root = tempfile.mkdtemp(prefix="run_", dir=shared_root())
         self._undo.callback(remove_directory, self.root)
         # The machine's own temporary directory holds much that is not the tests'.
         self._undo.callback(setattr, tempfile, "tempdir", tempfile.tempdir)

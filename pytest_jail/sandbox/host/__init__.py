@@ -168,7 +168,7 @@ def check_root_is_kept_out(who: Identity) -> None:
 
 
 def in_jail() -> bool:
-    if re.search(r"/pytest-jail-[0-9a-f]{8}/jail-[0-9a-f]{8}/tmp$", os.environ.get("TMPDIR", "")):
+    if re.search(r"/pytest_jail_[0-9a-f]{8}/jail-[0-9a-f]{8}/tmp$", os.environ.get("TMPDIR", "")):
         return True
     try:
         return read("/proc/1/comm") == b"jail-init\n"

@@ -17,17 +17,14 @@ from pytest_jail.native import portable
 from pytest_jail.sandbox import host
 from pytest_jail.sandbox.cgroups import discovery, leaf
 
-PREFIX = "pytest-jail-"
+#: Temporary files lie below a scratch directory, and some tests split their paths at hyphens.
+CGROUP_PREFIX, SCRATCH_PREFIX = "pytest-jail-", "pytest_jail_"
 _PATIENCE_SECONDS = 5
 
 
-def new_name() -> str:
-    return PREFIX + os.urandom(4).hex()
-
-
 def is_run_name(name: str) -> bool:
-    token = name.removeprefix(PREFIX)
-    return token != name and len(token) == 8 and not token.strip("0123456789abcdef")
+    token = name.replace("_", "-").removeprefix(CGROUP_PREFIX)
+    return len(token) == 8 < len(name) and not token.strip("0123456789abcdef")
 
 
 def claim(path: str, mode: int) -> int:

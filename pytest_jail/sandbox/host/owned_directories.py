@@ -16,14 +16,15 @@ def loader_environment() -> dict[str, str]:
 class OwnedDirectories:
     """Owns locked directories. A helper holds a will that removes them if this process is killed."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
         self._paths: list[str] = []
         self._locks: list[int] = []
         self._cleaner: Helper | None = None
 
     def declare(self, parents: list[str]) -> list[str]:
         """Name a new directory in each parent. Naming comes first, so no moment leaves one unowned."""
-        name = cleanup.new_name()
+        name = self._prefix + os.urandom(4).hex()
         paths = [f"{parent}/{name}" for parent in parents]
         self._paths += paths
         argv = cleanup.last_will(self._paths)
