@@ -79,15 +79,34 @@ def realistic(folder):
     yield beside_forked("200 failing tests", failing, 200, 1.5, outcome="failed", rounds=3)
 
 
+def source_of(name, folder):
+    """The project's source, with the package installed in its folder ``.installed``."""
+    download = ["download", "-q", "--no-deps", "--no-binary", name, "-d", folder / name, SUITES[name]]
+    subprocess.run([sys.executable, "-m", "pip", *download], check=True, capture_output=True)
+    with tarfile.open(next((folder / name).iterdir())) as archive:
+        archive.extractall(folder / name, filter="data")
+    [source] = (it for it in (folder / name).iterdir() if it.is_dir())
+    install = ["install", "-q", "--no-deps", "--target", source / ".installed", source]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
+    return source
+
+
+def another_python(folder):
+    source, python = source_of("click", folder), folder / "venv/bin/python"
+    subprocess.run(["/usr/bin/python3", "-m", "venv", "--without-pip", folder / "venv"], check=True)
+    install = [sys.executable, "-m", "pip", "--python", python, "install", "-q", "pytest", source]
+    subprocess.run(install, check=True, capture_output=True)
+    env = {**os.environ, "PYTEST_ADDOPTS": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    options, alone = {"cwd": source, "env": env}, [python, *PYTEST[1:]]
+    printed = subprocess.run(alone, capture_output=True, text=True, check=True, **options).stdout
+    passed = f"{printed.rpartition(' passed')[0].split()[-1]} passed"
+    ours = command([*PYTEST, "-p", "jail", "-p", "xdist", f"--jail-python={python}"], passed, **options)
+    yield Race("click's suite in another Python", ours, {"plain": command(alone, passed, **options)}, 1 / 1.2)
+
+
 def projects(folder):
-    for name, requirement in SUITES.items():
-        download = ["download", "-q", "--no-deps", "--no-binary", name, "-d", folder / name, requirement]
-        subprocess.run([sys.executable, "-m", "pip", *download], check=True, capture_output=True)
-        with tarfile.open(next((folder / name).iterdir())) as archive:
-            archive.extractall(folder / name, filter="data")
-        [source] = (it for it in (folder / name).iterdir() if it.is_dir())
-        install = ["install", "-q", "--no-deps", "--target", source / ".installed", source]
-        subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
+    for name in SUITES:
+        source = source_of(name, folder)
         # pytest-forked leaves files open, which these suites would take for errors.
         flags = ["-W", "default"]
         env = {**os.environ, "PYTHONPATH": str(source / ".installed")}
@@ -154,4 +173,4 @@ def huge(folder):
     yield Race("50,000 trivial tests", ours, {"plain": plain}, count=50_000, rounds=1, warm_up=plain)
 
 
-BENCHMARKS = [trivial, many, parallel, realistic, projects, workers, unused, scale, huge]
+BENCHMARKS = [trivial, many, parallel, realistic, projects, another_python, workers, unused, scale, huge]

@@ -18,7 +18,9 @@ _FLAGS = pytest.StashKey[list[str]]()
 def stand_back(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> None:
     """Call this before the first conftest file would be imported."""
     config.known_args_namespace.noconftest = True
-    config.stash[_FLAGS] = [it.partition("=")[0] for it in args if it.startswith("-")]
+    config.stash[_FLAGS] = [
+        it.partition("=")[0] if it[1:2] == "-" else it[:2] for it in args if it[:1] == "-"
+    ]
     for unknown in parser.parse_known_and_unknown_args(args)[1]:
         if not unknown.startswith("--jail"):
             args.remove(unknown)
