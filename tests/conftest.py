@@ -1,7 +1,6 @@
 import contextlib
 import os
 import shutil
-import signal
 import subprocess
 import zlib
 from pathlib import Path
@@ -9,14 +8,11 @@ from pathlib import Path
 import pytest
 from support import callers
 from support.host import program
-from support.runs import SLOWNESS
+from support.runs import SLOWNESS, restore_signals
 
 # Or else every run of pytest that the tests start would share one cache.
 os.environ.pop("TOX_ENV_DIR", None)
-# A background job or nohup starts with these ignored, which the programs that tests signal would inherit.
-for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
-    if signal.getsignal(number) is signal.SIG_IGN:
-        signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+restore_signals()
 
 
 #: In these folders, what root may do and what a user may is itself the subject.

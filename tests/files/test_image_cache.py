@@ -60,7 +60,7 @@ def test_a_killed_unpacking_is_done_again(image, image_cache, unpacked):
 def test_a_cache_that_others_can_write_to_is_refused(tmp_path, image, unpacked):
     unpacked(image)
     (tmp_path / f"cache/pytest-jail-{os.geteuid()}").chmod(0o777)
-    with pytest.raises(ImageError, match=r"another user can write to it\); set XDG_CACHE_HOME"):
+    with pytest.raises(ImageError, match=r"another user can write to \S+\); set XDG_CACHE_HOME"):
         unpacked(image)
 
 

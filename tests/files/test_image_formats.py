@@ -78,7 +78,7 @@ def test_extended_attributes(unpacked):
 
 def test_a_plain_directory_is_returned_without_imports(tmp_path):
     code = """
-import collections.abc, contextlib, sys, pytest_jail.errors, pytest_jail.sandbox
+import collections.abc, contextlib, sys, pytest_jail.settings, pytest_jail.sandbox
 before = set(sys.modules)
 from pytest_jail.sandbox.images.cache import root_directory
 print(root_directory(sys.argv[1]), *sorted(set(sys.modules) - before))

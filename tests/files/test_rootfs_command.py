@@ -165,7 +165,7 @@ def test_bad_usage(rootfs, tmp_path):
 def test_the_manuals_example(caller, tmp_path):
     program("busybox")
     page = (Path(__file__).parents[2] / "docs/rootfs.md").read_text()
-    [script] = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+    script, *_ = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
     environment = os.environ | {"XDG_CACHE_HOME": f"{tmp_path}/cache"}
     environment["PATH"] = f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"
     done = caller.run(["sh", "-ec", script], cwd=caller.own(tmp_path), env=environment)

@@ -24,6 +24,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from support import differential, services
 from support.callers import Caller
+from support.runs import restore_signals
 
 MODES = ["--jail", "--jail -n 2", "--jail-scope=worker -n 2"]
 
@@ -193,6 +194,7 @@ def main():
     parser.add_argument("--mode", action="append", help=f"pytest's flags; default: each of {MODES}")
     parser.add_argument("--rootless", action="store_true", help="as root on cgroup v1: run as another user")
     arguments = parser.parse_args()
+    restore_signals()
     kind = "rootless" if arguments.rootless else "root"
     if unknown := set(arguments.projects) - set(SUITES):
         parser.error(f"unknown project: {', '.join(sorted(unknown))}")

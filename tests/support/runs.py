@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 import time
 
@@ -15,6 +16,13 @@ SLOWNESS = int(os.environ.get("PYTEST_JAIL_SLOWNESS", "1"))
 def quiet_environment(**more):
     """No other plugin loads, which saves most of a short run's time."""
     return {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **{k: str(v) for k, v in more.items()}}
+
+
+def restore_signals():
+    """A background job starts with these ignored, which the programs that tests signal would inherit."""
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
 
 
 def wait_until(condition, patience=60):

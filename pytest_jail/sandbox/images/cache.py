@@ -13,20 +13,20 @@ $XDG_CACHE_HOME/pytest-jail-UID/
 """
 
 import contextlib
-import fcntl
 import functools
-import mmap
 import os
 import stat
 import time
 from collections.abc import Callable
+lazy import fcntl
 lazy import hashlib
 lazy import json
+lazy import mmap
 
 from pytest_jail.errors import ImageError
 from pytest_jail.image_names import is_remote, parse_name
-from pytest_jail.sandbox.host.cleanup import remove_directory
 from pytest_jail.sandbox.images import blaming, file_version, holds_image
+lazy from pytest_jail.sandbox.host.cleanup import remove_directory
 lazy from pytest_jail.sandbox.images.manifests import digest_of, find_image
 lazy from pytest_jail.sandbox.images.pulling import pull
 lazy from pytest_jail.sandbox.images.unpack import unpack, unpack_image
