@@ -115,19 +115,15 @@ def _own_temporary(jail: OpenJail) -> dict[str, str]:
 def minimal_environment(jail: OpenJail, *, runs_our_python: bool = False) -> dict[str, str]:
     """For commands and untrusted code: a fixed few, the image's, ``pass_env`` and ``env``."""
     env = {"PATH": _SYSTEM_PATH, "HOME": jail.home, "LANG": "C.UTF-8", **_own_temporary(jail)}
-    has_own = runs_our_python or jail.spec.layout  # a bundle lists its variables
-    return env | ({} if has_own else image_environment(jail.settings)) | _asked_for(jail.settings)
+    return env | ({} if runs_our_python else jail.image_variables) | _asked_for(jail.settings)
 
 
 def foreign_environment(settings: Settings, inherited: Mapping[str, str]) -> dict[str, str]:
     """For the interpreter of the ``python`` setting: the tests' usual variables, but for the host's tools."""
     foreign = (*_OF_OUR_PYTHON, *(_OF_THE_HOST if settings.rootfs else ()))
     env = {name: value for name, value in inherited.items() if name not in foreign}
-    return {"PATH": _SYSTEM_PATH} | env | image_environment(settings) | _asked_for(settings)
-
-
-def image_environment(settings: Settings) -> dict[str, str]:
-    return variables.load(root_directory(settings.rootfs)) if settings.rootfs else {}
+    of_image = variables.load(root_directory(settings.rootfs)) if settings.rootfs else {}
+    return {"PATH": _SYSTEM_PATH} | env | of_image | _asked_for(settings)
 
 
 def _asked_for(settings: Settings) -> dict[str, str]:

@@ -20,6 +20,7 @@ from pytest_jail.sandbox.processes import privileges
 from pytest_jail.sandbox.processes.entry import Entry, Restraints
 from pytest_jail.sandbox.spec import Spec
 from pytest_jail.verdicts import Limits
+lazy from pytest_jail.sandbox.images import variables
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _SOCKET, _UP = Register(1), struct.pack("16sH22x", b"lo", linux.IFF_UP)
@@ -44,6 +45,8 @@ class NamespacePlan(Plan):
         user = privileges.jail_user(settings, identity)
         view = View(spec, identity, user, settings.hostname or NAME)
         self.home, self._tree = view.home, view.tree
+        if view.rootfs and not spec.layout:  # a bundle lists its own
+            self.image_variables = variables.load(view.rootfs)
         nodes = view.tree.nodes.values()
         self._sources = {it.source: _inode(it.source) for it in nodes if it.source and _may_change(it)}
         self._own_bytes = sum(

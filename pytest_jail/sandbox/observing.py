@@ -33,7 +33,7 @@ class Observed(Metered):
 
     def __init__(self, spec: Spec, plan: Plan, order: Order) -> None:
         super().__init__(plan.cgroups, order.name, order.limits, holds=spec.holds_at_limit)
-        self.spec, self.settings = spec, spec.settings
+        self.spec, self.settings, self.image_variables = spec, spec.settings, plan.image_variables
         self._plan, self._init = plan, Init(order.socket)
         self._unroutable = 0
         self._opened_ns = time.time_ns()

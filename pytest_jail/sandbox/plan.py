@@ -62,6 +62,7 @@ class Plan:
     def __init__(self, spec: Spec, cgroups: Cgroups) -> None:
         settings = spec.settings
         self.spec, self.cgroups = spec, cgroups
+        self.image_variables: dict[str, str] = {}
         #: How many of its jails are in use.
         self.live = 0
         self._orders: deque[Order] = deque()

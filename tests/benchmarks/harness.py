@@ -1,10 +1,13 @@
 """Interleaved timing. A benchmark is a generator function that takes a scratch folder and yields Races."""
 
+import os
 import statistics
 import subprocess
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+
+BUBBLEWRAP = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--dev", "/dev", "--tmpfs", "/dev/shm"]
 
 
 @dataclass(frozen=True)
@@ -72,3 +75,9 @@ def command(argv, expect="", status=0, **options):
             )
 
     return side
+
+
+def in_bubblewrap(argv, expect, cwd):
+    """A side that runs a command with pytest in a bubblewrap of its own."""
+    env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "TMPDIR": "/dev/shm"}
+    return command([*BUBBLEWRAP, *argv], expect, cwd=cwd, env=env)

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tarfile
 
-from harness import Race, command
+from harness import Race, command, in_bubblewrap
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 SUITES = {"click": "click==8.5.1", "jinja2": "jinja2==3.1.6"}
@@ -59,6 +59,20 @@ def trivial(folder):
     yield beside_forked("500 trivial tests", write_suite(folder / "small", 500), 500, 2)
 
 
+def isolating_peers(folder):
+    suite = write_suite(folder / "suite", 500)
+    install = ["install", "-q", "--no-deps", "--target", folder / "peer", "pytest-isolate", "dill"]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
+    env = {**os.environ, "PYTHONPATH": str(folder / "peer")}
+    peer = command([*PYTEST, "--isolate", "-p", "no:jail"], "500 passed", cwd=suite, env=env)
+    ours = command([*PYTEST, "--jail"], "500 passed", cwd=suite)
+    yield Race("500 trivial tests", ours, {"pytest-isolate": peer}, 2, 500, rounds=3)
+    each = [in_bubblewrap([*PYTEST, f"test_0.py::test_{n}"], "1 passed", suite) for n in range(50)]
+    ours = command([*PYTEST, "--jail", "test_0.py"], "50 passed", cwd=suite)
+    peers = {"bwrap and pytest for each": lambda: [it() for it in each]}
+    yield Race("50 trivial tests", ours, peers, 2, 50, rounds=2, warm_up=each[0])
+
+
 def many(folder):
     yield beside_forked("5,000 trivial tests", write_suite(folder / "large", 5000), 5000, 2, rounds=2)
 
@@ -74,7 +88,7 @@ def realistic(folder):
     fixtures = write_suite(folder / "fixtures", 300, USING_FIXTURES, FIXTURES)
     yield beside_forked("300 tests with fixtures", fixtures, 300, 1.5, rounds=3)
     hooked = write_suite(folder / "hooked", 500, conftest="def pytest_runtest_setup(item): pass")
-    yield beside_forked("500 trivial tests beside a conftest hook", hooked, 500, 1.5, rounds=3)
+    yield beside_forked("500 trivial tests beside a conftest hook", hooked, 500, 1.3, rounds=3)
     failing = write_suite(folder / "failing", 200, FAILING)
     yield beside_forked("200 failing tests", failing, 200, 1.5, outcome="failed", rounds=3)
 
@@ -114,7 +128,7 @@ def projects(folder):
             [*PYTEST, *flags], cwd=source, env=env, capture_output=True, text=True, check=True
         )
         passed = int(plain.stdout.rpartition(" passed")[0].split()[-1])
-        yield beside_forked(f"{name}'s suite", source, passed, 1.5, *flags, env=env, rounds=2)
+        yield beside_forked(f"{name}'s suite", source, passed, 2, *flags, env=env, rounds=2)
 
 
 def workers(folder):
@@ -173,4 +187,16 @@ def huge(folder):
     yield Race("50,000 trivial tests", ours, {"plain": plain}, count=50_000, rounds=1, warm_up=plain)
 
 
-BENCHMARKS = [trivial, many, parallel, realistic, projects, another_python, workers, unused, scale, huge]
+BENCHMARKS = [
+    trivial,
+    isolating_peers,
+    many,
+    parallel,
+    realistic,
+    projects,
+    another_python,
+    workers,
+    unused,
+    scale,
+    huge,
+]

@@ -9,21 +9,19 @@ import json
 import multiprocessing
 import os
 import shutil
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from harness import Race, command
+from harness import Race, command, in_bubblewrap
 
 from pytest_jail import Jail
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 CORES = len(os.sched_getaffinity(0))
 SUBMISSIONS = 200
-BUBBLEWRAP = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--dev", "/dev", "--tmpfs", "/dev/shm"]
 #: In the manner of openai/human-eval: a thread pool, and a Manager and a Process for each sample.
 UNJAILED_HARNESS = """
 import gzip, json, multiprocessing, os, sys, tempfile
@@ -95,24 +93,22 @@ def _grades_a_class(folder, course, score, *options):
     return submissions, ours
 
 
+def _each_in_bubblewrap(argv, expect, submissions):
+    def peer():
+        with ThreadPoolExecutor(CORES) as pool:
+            list(pool.map(lambda it: in_bubblewrap(argv, expect, it)(), submissions))
+
+    return peer
+
+
 def grading(folder):
     course = shutil.copytree(EXAMPLES / "course", folder / "course")
     submissions, ours = _grades_a_class(folder, course, "15")
 
-    def in_bubblewrap(submission):
-        pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", course / "tests"]
-        environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "TMPDIR": "/dev/shm"}
-        done = subprocess.run(
-            [*BUBBLEWRAP, *pytest], cwd=submission, env=environment, capture_output=True, text=True
-        )
-        assert "10 passed" in done.stdout, done.stdout + done.stderr
-
-    def peer():
-        with ThreadPoolExecutor(CORES) as pool:
-            list(pool.map(in_bubblewrap, submissions))
-
+    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", course / "tests"]
+    peer = _each_in_bubblewrap(pytest, "10 passed", submissions)
     name = f"grading {SUBMISSIONS} submissions of 10 tests, a submission"
-    yield Race(name, ours, {"bwrap and pytest": peer}, target=5, count=SUBMISSIONS, rounds=2)
+    yield Race(name, ours, {"bwrap and pytest": peer}, target=3, count=SUBMISSIONS, rounds=2)
 
 
 #: The ``submission`` fixture, for the peer.
@@ -129,17 +125,7 @@ def programs(folder):
     tests = shutil.copytree(EXAMPLES / "program/tests", folder / "c/tests")
     (tests / "conftest.py").write_text(UNJAILED_SUBMISSION)
     script = f'cp * /dev/shm && cd /dev/shm && {build} && "$0" -m pytest -q -p no:cacheprovider "$1"'
-    environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "TMPDIR": "/dev/shm"}
-
-    def in_bubblewrap(submission):
-        argv = [*BUBBLEWRAP, "sh", "-c", script, sys.executable, tests]
-        done = subprocess.run(argv, cwd=submission, env=environment, capture_output=True, text=True)
-        assert "3 passed" in done.stdout, done.stdout + done.stderr
-
-    def peer():
-        with ThreadPoolExecutor(CORES) as pool:
-            list(pool.map(in_bubblewrap, submissions))
-
+    peer = _each_in_bubblewrap(["sh", "-c", script, sys.executable, tests], "3 passed", submissions)
     name = f"grading {SUBMISSIONS} programs in C, a submission"
     yield Race(name, ours, {"bwrap, cc and pytest": peer}, target=2, count=SUBMISSIONS, rounds=2)
 

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
+import pexpect
 import pytest
 from support import services
 from support.differential import command, environment
@@ -238,6 +239,12 @@ def test_wrong_content_is_refused_and_spoils_nothing(port, cli, tmp_path, number
         assert_whole(tmp_path, 0)
         is_spoiling = False
         assert cli("run", image(front), *SHOW) == SHOWN
+
+
+def test_a_terminal_shows_the_progress(port, cli):
+    argv = ["-m", "pytest_jail", "run", image(port), "true"]
+    terminal = pexpect.spawn(sys.executable, argv, env=cli.env, timeout=120)
+    assert b"pulling " in terminal.read() and terminal.wait() == 0
 
 
 def test_a_missing_tag_or_digest_is_named(port, cli):

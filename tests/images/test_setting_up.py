@@ -50,3 +50,10 @@ def test_a_command_cannot_write_through_a_link_to_the_host(cli, tmp_path):
     cli("rootfs", "first", "second", "--run=rm /way; mkdir /way; cp /bin/busybox /way/it; chmod u+s /way/it")
     assert os.listdir(canary) == []
     assert (tmp_path / "second/way/it").stat().st_mode & 0o4000 == 0
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"version": 1, "env": {"A": 1}}', '{"version": 2}'])
+def test_a_damaged_list_of_variables_is_named(cli, tmp_path, text):
+    cli("rootfs", "busybox", "root")
+    (tmp_path / "root/.image-env.json").write_text(text)
+    assert "root/.image-env.json " in cli("run", "root", "true", status=125)

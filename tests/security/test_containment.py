@@ -10,11 +10,13 @@ import pytest
 from support import filters
 from support.callers import mount, open_the_way_to_python
 from support.host import program, require
-from support.runs import PYTEST, quiet_environment
+from support.runs import PYTEST, SLOWNESS, quiet_environment
 
 from pytest_jail.native.linux import MS_BIND
 
 CASES = Path(__file__).with_name("containment")
+#: An emulated machine floods only with namespaces, since its cgroup is the same without.
+WITHOUT_NAMESPACES = "cases_" if SLOWNESS == 1 else "cases_ and not cases_floods"
 
 
 def lay_out(base, isolation):
@@ -78,16 +80,16 @@ def test_each_guard_holds_and_each_control_gets_through(caller, tmp_path):
 @pytest.mark.guest
 def test_landlock_holds_too(caller, tmp_path):
     """An ordinary user goes without a cgroup, wherever one has to be given to it."""
-    jailed = run(caller, tmp_path, "-k", "cases_", isolation="landlock", cgroups=caller.uid == 0)
-    assert sum(name.endswith("[guarded]") for name in jailed) >= 90
+    jailed = run(caller, tmp_path, "-k", WITHOUT_NAMESPACES, isolation="landlock", cgroups=caller.uid == 0)
+    assert sum(name.endswith("[guarded]") for name in jailed) >= (90 if SLOWNESS == 1 else 70)
 
 
 @pytest.mark.guest
 @pytest.mark.parametrize("caller", ["root"], indirect=True)
 def test_a_spare_uid_holds_too(caller, tmp_path):
     require(caller.uid == 0, "only root has spare uids")
-    jailed = run(caller, tmp_path, "-k", "cases_", isolation="user")
-    assert sum(name.endswith("[guarded]") for name in jailed) >= 90
+    jailed = run(caller, tmp_path, "-k", WITHOUT_NAMESPACES, isolation="user")
+    assert sum(name.endswith("[guarded]") for name in jailed) >= (90 if SLOWNESS == 1 else 70)
 
 
 def test_ordinary_tools_work(caller, tmp_path):

@@ -14,6 +14,7 @@ import pytest_jail
 from pytest_jail.native import linux
 from pytest_jail.sandbox.cgroups import discovery
 from pytest_jail.sandbox.host import cleanup
+from support.runs import SLOWNESS
 
 ORDINARY_UID = 54321
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -125,7 +126,12 @@ class Caller:
 
     def run(self, argv, **options):
         """Output is captured as text unless the keywords say otherwise."""
-        defaults = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "timeout": 600}
+        defaults = {
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+            "text": True,
+            "timeout": 600 * SLOWNESS,
+        }
         if options.pop("capture_output", True) is False:
             del defaults["stdout"], defaults["stderr"]
         return subprocess.run(argv, check=options.pop("check", False), **self.options(**defaults | options))

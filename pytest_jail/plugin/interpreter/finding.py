@@ -24,6 +24,7 @@ from pytest_jail.plugin.plain.shapes import conform
 from pytest_jail.sandbox.channel import Garbled
 from pytest_jail.sandbox.environment import foreign_environment
 from pytest_jail.sandbox.host import within
+from pytest_jail.sandbox.images import file_version
 from pytest_jail.sandbox.images.cache import root_directory
 from pytest_jail.sandbox.mounts.view import home_directory
 from pytest_jail.sandbox.spec import Spec
@@ -201,7 +202,8 @@ def _find(config: pytest.Config) -> Interpreter:
         raise JailError(f"{lacking}. {found.how_to_add(settings, error.args)}") from None
     present = {*found.installed, *borrowed, "pytest-jail", "pytest-xdist"}
     absent = {name: it for name, it in others.items() if canonicalize_name(name) not in present}
-    borrower = settings.rootfs and root_directory(settings.rootfs), found.executable, found.version
+    root = settings.rootfs and file_version(os.stat(root_directory(settings.rootfs)))
+    borrower = root, found.executable, found.version
     warming = [found.executable, "-c", _script("warming.py"), LENT]
     lent = lending.lend(borrowed, borrower, lambda folder: _run(config, warming, folder))
     return found._replace(borrowed=borrowed, absent=absent, lent=lent)

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 
 from pytest_jail.errors import ImageError
 
+VARIABLES_FILE = ".image-env.json"
+
 
 @contextmanager
 def blaming(source: str, act: str = "unpack") -> Iterator[None]:
@@ -34,6 +36,6 @@ def file_version(status: os.stat_result) -> str:
 
 
 def image_version(path: str) -> list[str]:
-    """Differs once the archive at ``path`` has changed, or the index of the layout there."""
-    files = (path, f"{path}/index.json", f"{path}/manifest.json")
+    """Differs once the archive at ``path`` has changed, or what describes the layout or root there."""
+    files = (path, f"{path}/index.json", f"{path}/manifest.json", f"{path}/{VARIABLES_FILE}")
     return [file_version(os.stat(it)) for it in files if os.path.isfile(it)]

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 lazy import json
 
 from pytest_jail.errors import ImageError
+from pytest_jail.sandbox.images import VARIABLES_FILE
 
-FILE, _VERSION = ".image-env.json", 1
+_VERSION = 1
 _LARGEST = 4 << 20
 
 
@@ -15,7 +16,7 @@ def store(root: str, entries: Sequence[str]) -> None:
     """For a root that nobody else can reach yet."""
     before = os.stat(root)
     os.chmod(root, 0o700)
-    if os.path.lexists(path := f"{root}/{FILE}"):
+    if os.path.lexists(path := f"{root}/{VARIABLES_FILE}"):
         os.unlink(path)
     with open(path, "x") as file:
         json.dump({"version": _VERSION, "env": dict(it.partition("=")[::2] for it in entries)}, file)
@@ -25,7 +26,7 @@ def store(root: str, entries: Sequence[str]) -> None:
 
 
 def load(root: str) -> dict[str, str]:
-    path = f"{root}/{FILE}"
+    path = f"{root}/{VARIABLES_FILE}"
     if not os.path.lexists(path):
         return {}
     try:

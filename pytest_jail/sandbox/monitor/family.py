@@ -86,6 +86,7 @@ class Family:
     def __init__(self, spare_uid: int | None) -> None:
         self.roots: list[Root] = []
         self._spare_uid = spare_uid
+        self._may_open_memory = spare_uid is None
         #: A command has taken the init's place.
         self.has_no_init = False
 
@@ -131,9 +132,14 @@ class Family:
         return None
 
     def open_memory(self, thread: int) -> int:
-        """Under Yama only an ancestor may open it, so the init does. Raises PermissionError."""
-        root, uid = self.root_of(thread), self._spare_uid
+        """Under Yama only an ancestor may open it, and then the init does. Raises PermissionError."""
         flags = os.O_RDONLY | os.O_CLOEXEC
+        if self._may_open_memory:
+            try:
+                return os.open(f"/proc/{thread}/mem", flags)
+            except PermissionError:
+                self._may_open_memory = False
+        root, uid = self.root_of(thread), self._spare_uid
         steps = [
             call("openat", linux.AT_FDCWD, f"/proc/{thread}/mem", flags, give_back=True, tolerate=ANYTHING)
         ]

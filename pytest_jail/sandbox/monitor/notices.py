@@ -40,6 +40,7 @@ class Notice:
         fcntl.ioctl(listener, _RECEIVE, data := bytearray(_NOTICE.size))
         self._id, self.thread, self.number, *self.arguments = _NOTICE.unpack(data)
         self._memory: int | None = None
+        self._texts: dict[int, str] = {}
         self._owned = contextlib.ExitStack()
 
     def answer(self, result: int | None) -> None:
@@ -71,10 +72,12 @@ class Notice:
             raise refusal(errno.EFAULT) from None
 
     def text(self, address: int) -> str:
-        text, end, _ = self.read(address, _LONGEST_PATH).partition(b"\0")
-        if not end:
-            raise refusal(errno.ENAMETOOLONG)
-        return os.fsdecode(text)
+        if address not in self._texts:
+            text, end, _ = self.read(address, _LONGEST_PATH).partition(b"\0")
+            if not end:
+                raise refusal(errno.ENAMETOOLONG)
+            self._texts[address] = os.fsdecode(text)
+        return self._texts[address]
 
     def descriptor(self, number: int) -> int:
         """A path descriptor of one of the caller's files, or of its working directory."""

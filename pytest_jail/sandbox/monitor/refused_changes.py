@@ -78,11 +78,15 @@ class RefusedChanges:
         if notice.text(address).startswith(("/dev/", "/proc/")):  # /dev/stdout would be this process's
             return
         path = self._place(notice, directory, address)
-        if not os.path.exists(path):
-            if flags & os.O_CREAT:
-                self.note(notice, os.path.realpath(path))
-        elif os.path.isfile(path) and flags & os.O_ACCMODE and not flags & os.O_EXCL:
-            self.note(notice, os.path.realpath(path))
+        path = os.path.realpath(path) if os.path.islink(path) else path
+        if self._is_allowed(path):
+            return
+        if os.path.exists(path):
+            is_change = os.path.isfile(path) and flags & os.O_ACCMODE and not flags & os.O_EXCL
+        else:
+            is_change = bool(flags & os.O_CREAT)
+        if is_change:
+            self.note(notice, path)
 
     def _make(self, notice: Notice, directory: int, address: int, *_: int) -> None:
         if not os.path.lexists(path := self._place(notice, directory, address)):

@@ -56,6 +56,8 @@ class View:
             from pytest_jail.sandbox.images.cache import root_directory
 
             rootfs = root_directory(rootfs)
+        #: The directory that holds the root's files, unless they are the host's.
+        self.rootfs = rootfs
         self._add_root(rootfs)
         special.add_filesystems(self.tree, spec, identity)
         if not spec.layout:
