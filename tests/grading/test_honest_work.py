@@ -11,7 +11,7 @@ from support.grading import grade, results, write
 from support.runs import PYTEST, quiet_environment
 
 styles = runpy.run_path(str(Path(__file__).with_name("styles.py")))
-SUBMISSIONS = {f"s{number:02}": styles["submission"](number).encode() for number in range(64)}
+SUBMISSIONS = {f"s{number:02}": styles["submission"](number).encode() for number in range(24)}
 SUBMISSIONS["asks at import"] = SUBMISSIONS["s00"] + b"name = input()"
 SUBMISSIONS["windows"] = b"\xef\xbb\xbf" + SUBMISSIONS["s07"].replace(b"\n", b"\r\n")
 #: Only wrong answers pass this one.

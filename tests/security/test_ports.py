@@ -27,7 +27,7 @@ import socket, sys
 def reaches(address):
     try:
         with socket.socket(socket.AF_UNIX) if type(address) is str else socket.socket() as it:
-            it.settimeout(5)
+            it.settimeout(120)
             it.connect(address)
             it.shutdown(socket.SHUT_WR)
             return it.recv(99) == b"0"

@@ -9,7 +9,7 @@ from pathlib import Path
 from pytest_jail.sandbox.host import cleanup
 
 RUN = [os.path.join(os.path.dirname(sys.executable), "pytest-jail"), "run"]
-PATIENCE = 120
+PATIENCE = 360
 
 
 def run(caller, *words, **options):

@@ -9,6 +9,7 @@ import pytest
 
 from support import services
 from support.differential import command, environment
+from support.runs import SLOWNESS
 
 #: As a conftest file, this makes a host that gives no cgroup.
 NO_CGROUP = """
@@ -55,7 +56,9 @@ def run_suite(caller):
         argv = command(
             "-rA", "--tb=short", "-p", "no:cacheprovider", *arguments, plugins=["xdist.plugin", *plugins]
         )
-        done = caller.run(argv, cwd=folder, env=environment(COLUMNS="400", **dict(env)), timeout=120)
+        done = caller.run(
+            argv, cwd=folder, env=environment(COLUMNS="400", **dict(env)), timeout=120 * SLOWNESS
+        )
         assert "INTERNALERROR" not in done.stdout and not done.stderr, done.stdout + done.stderr
         found = re.findall(r"(?m)^([A-Z-]+) \S+?::(\S+)", done.stdout.partition("short test summary")[2])
         kills = ("TIMED-OUT", "CRASHED", "OOM-KILLED")
