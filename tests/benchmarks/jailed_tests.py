@@ -61,7 +61,8 @@ def trivial(folder):
 
 def isolating_peers(folder):
     suite = write_suite(folder / "suite", 500)
-    install = ["install", "-q", "--no-deps", "--target", folder / "peer", "pytest-isolate", "dill"]
+    packages = "pytest-isolate", "dill", "filelock"
+    install = ["install", "-q", "--no-deps", "--target", folder / "peer", *packages]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
     env = {**os.environ, "PYTHONPATH": str(folder / "peer")}
     peer = command([*PYTEST, "--isolate", "-p", "no:jail"], "500 passed", cwd=suite, env=env)
