@@ -162,7 +162,7 @@ class Registry(contextlib.ExitStack):
             return
         said = {name.lower(): quoted or bare for name, quoted, bare in _PARAMETER.findall(bearer[1])[::-1]}
         realm = _parse(said.get("realm", ""))
-        query = {"scope": f"repository:{self._name.repository}:pull"}
+        query = {"scope": said.get("scope") or f"repository:{self._name.repository}:pull"}
         query |= {"service": said["service"]} if "service" in said else {}
         if credentials and credentials.user == TOKEN_USER:
             query |= {"grant_type": "refresh_token", "refresh_token": credentials.secret}
