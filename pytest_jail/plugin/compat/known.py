@@ -232,6 +232,7 @@ _BY_PACKAGE = {package: row for row in TABLE for package in row.packages.split()
 REPORT_FIELDS = {name: shape for row in TABLE for name, shape in row.report_fields.items()}
 OTHER_OUTCOMES = frozenset(word for row in TABLE for word in row.outcomes)
 TRUSTED_OUTPUT = tuple(start for row in TABLE for start in row.trusted_output)
+#: Python, pytest and plugins write these by themselves, and nobody misses them.
 BY_PRODUCTS = ("__pycache__", ".pytest_cache", *(start for row in TABLE for start in row.by_products))
 ATTEMPT_COUNTERS = tuple(row.attempt_counter for row in TABLE if row.attempt_counter)
 

@@ -5,6 +5,7 @@ Every other descriptor is pytest's own, or a plugin's, and stays outside.
 
 from __future__ import annotations
 
+# Every run of pytest loads this module, and most have no jail.
 __lazy_modules__ = [
     "fcntl",
     "pytest_jail.native.requests",
@@ -34,8 +35,6 @@ if not own_jail.IS_LENT:
     from pytest_jail.plugin.holdings.descriptors import Descriptor, Kind, access_mode, classify, file_objects
     from pytest_jail.plugin.holdings.stand_ins import describe
     from pytest_jail.sandbox.processes.descriptors import Kept, examine
-
-# Every run of pytest loads this module, and most have no jail.
 
 CONFTEST = "a conftest file's import"
 

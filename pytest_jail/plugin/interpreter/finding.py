@@ -7,7 +7,6 @@ import shlex
 import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from importlib.metadata import packages_distributions
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -80,7 +79,7 @@ class Interpreter(NamedTuple):
         """For an error with that text."""
         if missing := _NO_MODULE.search(evidence):
             # A module's name is not always its distribution's, which a stranger may then have taken.
-            names = packages_distributions().get(missing[1], ["PACKAGE"])[:1]
+            names = host_side.distributions_by_module().get(missing[1], ["PACKAGE"])[:1]
             return [f"{self.executable} has no module {missing[1]}. {self.how_to_add(settings, names)}"]
         if _NO_PLUGIN.search(evidence) and self.absent:
             flags = ", ".join(f"-p {it}" for it in sorted(self.absent.values()))

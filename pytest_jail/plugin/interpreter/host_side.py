@@ -4,6 +4,7 @@ It imports no conftest file, so it cannot know the options that those add, nor t
 other interpreter has. The pytest in the jail gets the whole command line, and judges them.
 """
 
+import functools
 import os
 from importlib.metadata import packages_distributions
 
@@ -13,6 +14,8 @@ from pytest_jail.internals import ini_table
 from pytest_jail.internals import options as parsing
 
 _FLAGS = pytest.StashKey[list[str]]()
+#: It reads the file list of every installed distribution, and each failed import asks.
+distributions_by_module = functools.cache(packages_distributions)
 
 
 def stand_back(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> None:
@@ -37,7 +40,7 @@ def plugins(config: pytest.Config) -> tuple[set[str], dict[str, str]]:
         if id(plugin := manager.get_plugin(name.strip())) in installed:
             wanted.add(installed[id(plugin)])
         elif plugin:
-            wanted.update(packages_distributions().get(name.strip().partition(".")[0], ()))
+            wanted.update(distributions_by_module().get(name.strip().partition(".")[0], ()))
     others = {
         it.project_name: str(manager.get_name(plugin)) for plugin, it in manager.list_plugin_distinfo()[::-1]
     }

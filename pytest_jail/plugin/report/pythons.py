@@ -52,8 +52,9 @@ def _describe_other(config: pytest.Config) -> list[str]:
 
 def _python_in(source: str) -> str | None:
     root = os.path.realpath(root_directory(source))
+    folders = foreign_environment(Settings(rootfs=source), {})["PATH"].split(":")
     for name in ("python3", "python"):
-        for folder in foreign_environment(Settings(rootfs=source), {})["PATH"].split(":"):
+        for folder in folders:
             is_inside = os.path.realpath(f"{root}/{folder}").startswith(f"{root}/")
             if is_inside and os.path.lexists(f"{root}/{folder}/{name}"):
                 return f"{folder}/{name}"

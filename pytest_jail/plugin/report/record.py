@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 MOST_CHANGES = 10_000
 _MOST_DISCARDED = 6
-#: Python and pytest write these by themselves, and nobody misses them.
 _KEY = pytest.StashKey["Recorder"]()
 _UNEVENTFUL_KEYS = frozenset(("verdict", "message", "route", "reason", "shared", "holds", "is_first"))
 _uneventful: dict[tuple[object, ...], dict[str, Any]] = {}

@@ -23,8 +23,8 @@ _PATIENCE_SECONDS = 5
 
 
 def is_run_name(name: str) -> bool:
-    token = name.replace("_", "-").removeprefix(CGROUP_PREFIX)
-    return len(token) == 8 < len(name) and not token.strip("0123456789abcdef")
+    prefix, token = name[:-8], name[-8:]
+    return prefix in (CGROUP_PREFIX, SCRATCH_PREFIX) and not token.strip("0123456789abcdef")
 
 
 def claim(path: str, mode: int) -> int:

@@ -42,7 +42,9 @@ def root_directory(source: str) -> str:
     An archive that was seen before is not even opened.
     """
     if is_remote(source):
-        return _from_registry(source, _home())
+        layout = pulled_layout(source)
+        with blaming(source):
+            return _from_layout(layout)
     if os.path.isdir(source) and not holds_image(source):
         return source
     with contextlib.suppress(OSError):
@@ -130,14 +132,6 @@ def _mark_in_use(own: str) -> mmap.mmap:
         created.truncate(1)
         fcntl.flock(lock, fcntl.LOCK_SH)
         return mmap.mmap(lock.fileno(), 1, access=mmap.ACCESS_READ, trackfd=False)
-
-
-@functools.cache
-def _from_registry(source: str, home: str) -> str:
-    """``home`` only tells one cache's answers from another's."""
-    layout = pulled_layout(source)
-    with blaming(source):
-        return _from_layout(layout)
 
 
 def _from_layout(source: str) -> str:
