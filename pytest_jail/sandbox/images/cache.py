@@ -26,6 +26,7 @@ lazy import mmap
 from pytest_jail.errors import ImageError
 from pytest_jail.image_names import is_remote, parse_name
 from pytest_jail.sandbox.images import blaming, file_version, holds_image
+lazy from pytest_jail.sandbox import host
 lazy from pytest_jail.sandbox.host.cleanup import remove_directory
 lazy from pytest_jail.sandbox.images.manifests import digest_of, find_image
 lazy from pytest_jail.sandbox.images.pulling import pull
@@ -126,11 +127,14 @@ def _open_cache() -> str:
 
 
 @functools.cache
-def _mark_in_use(own: str) -> mmap.mmap:
+def _mark_in_use(own: str) -> mmap.mmap | int:
     """A mapping keeps the lock, with no descriptor that a jailed fork could inherit."""
     with open(f"{own}/images.lock", "ab") as created, open(created.name, "rb") as lock:
         created.truncate(1)
         fcntl.flock(lock, fcntl.LOCK_SH)
+        above = [it for it in host.mount_table() if host.within(os.path.realpath(own), it.point)]
+        if above and max(above, key=lambda it: len(it.point)).type == "overlay":
+            return os.dup(lock.fileno())  # there a mapping holds only the file underneath, and not the lock
         return mmap.mmap(lock.fileno(), 1, access=mmap.ACCESS_READ, trackfd=False)
 
 
